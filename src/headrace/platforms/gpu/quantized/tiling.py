@@ -20,6 +20,8 @@ FLOAT32 = Tile(16, 64, 32, 4, 2)  # multiplied without tensor cores, in register
 
 PROGRAMS = {16: 4, 64: 2, 128: 2}  # that a processor needs to be busy, by a tile's tokens
 MANY_PROGRAMS = 16  # to a processor
+AHEAD = False
+FIXED_CHIP = (6, 1)  # from which NVIDIA's have integer dot products
 MOST_SPLITS, SHORTEST_SPLIT = 8, 512
 
 

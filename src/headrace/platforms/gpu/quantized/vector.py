@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from headrace.ops.experts import Gating
-from headrace.platforms.gpu.chaining import await_inputs, chain
+from headrace.platforms.gpu.chaining import await_inputs, chain, fetch_ahead
 from headrace.platforms.gpu.experts.product import activate, below
 from headrace.platforms.gpu.quantized import packing, tiling
 from headrace.platforms.gpu.quantized.decoding import (
@@ -23,6 +23,7 @@ from headrace.platforms.gpu.quantized.decoding import (
     scale_values,
     sharing,
 )
+from headrace.platforms.gpu.quantized.fixed import run_sums
 from headrace.platforms.gpu.quantized.packing import Packed
 
 PIECE = tl.constexpr(packing.PIECE)
@@ -89,19 +90,23 @@ def _piece(planes: tl.tuple, x: tl.tensor, F: tl.constexpr, J: tl.constexpr) -> 
 
 
 @triton.jit
-def _multiply(read: tl.tuple, pieces: tl.tuple, total: tl.tensor, F: tl.constexpr) -> tl.tensor:
+def _multiply(
+    read: tl.tuple, pieces: tl.tuple, total: tl.tensor, F: tl.constexpr, FIXED: tl.constexpr
+) -> tl.tensor:
     planes, scales, zeros, minimums = read
     UNIT: tl.constexpr = 1.0 if F.low == 8 else 2.0 ** (126 if F.element == "fp4" else 149) / BOOST
     SHARE: tl.constexpr = sharing(F.group, _taken(F)) // PIECE
     for group in tl.static_range(len(pieces) // SHARE):
-        sums, inputs = (
-            _piece(planes, pieces[group * SHARE], F, group * SHARE),
-            pieces[group * SHARE],
-        )
+        inputs = pieces[group * SHARE]
         for j in tl.static_range(group * SHARE + 1, (group + 1) * SHARE):
-            sums += _piece(planes, pieces[j], F, j)
             inputs += pieces[j]
-        sums *= UNIT
+        if FIXED:  # an input that is not a number reaches the result with the zeros, below
+            sums = run_sums(planes[0], pieces)
+        else:
+            sums = _piece(planes, pieces[group * SHARE], F, group * SHARE)
+            for j in tl.static_range(group * SHARE + 1, (group + 1) * SHARE):
+                sums += _piece(planes, pieces[j], F, j)
+            sums *= UNIT
         if len(zeros) > 0:
             sums -= zeros[group].to(tl.float32) * tl.sum(inputs, 2)
         elif F.zero != 0:
@@ -155,6 +160,8 @@ def quantized_vector_kernel(
     STRIDE: tl.constexpr,
     GATING: tl.constexpr,
     UNITS: tl.constexpr,
+    FIXED: tl.constexpr,
+    AHEAD: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
     """A program takes ROWS of each half of the outputs, which under a GATING are gates and ups.
@@ -175,6 +182,12 @@ def quantized_vector_kernel(
             return
     firsts = _read(W, F, expert, first, real, 0, UNITS, OUTPUTS, INPUTS)
     seconds = _read(W, F, expert, second, also, 0, UNITS, OUTPUTS, INPUTS)
+    if AHEAD and UNITS * _taken(F) < INPUTS and OUTPUTS % (2 * ROWS) == 0:
+        WIDTH: tl.constexpr = (INPUTS + RUN - 1) // RUN * (RUN if F.low == 8 else F.low)
+        BYTES: tl.constexpr = ROWS * WIDTH * (1 if F.low == 8 else 4)
+        start = W.low + (expert * OUTPUTS + tl.program_id(0) * ROWS).to(tl.int64) * WIDTH
+        fetch_ahead(start, BYTES)
+        fetch_ahead(start + HALF * WIDTH, BYTES)
     if experts is None:  # weights never change, so those were read beside earlier kernels
         await_inputs(CHAINED)
 
@@ -183,10 +196,10 @@ def quantized_vector_kernel(
     STEP: tl.constexpr = UNITS * _taken(F)
     for end in tl.static_range(STEP, INPUTS + STEP, STEP):
         pieces = _read_inputs(x + rank * STRIDE, order, end - STEP, UNITS, _taken(F), INPUTS)
-        gates = _multiply(firsts, pieces, gates, F)
+        gates = _multiply(firsts, pieces, gates, F, FIXED)
         if end < INPUTS:
             firsts = _read(W, F, expert, first, real, end, UNITS, OUTPUTS, INPUTS)
-        ups = _multiply(seconds, pieces, ups, F)
+        ups = _multiply(seconds, pieces, ups, F, FIXED)
         if end < INPUTS:
             seconds = _read(W, F, expert, second, also, end, UNITS, OUTPUTS, INPUTS)
 
@@ -200,6 +213,11 @@ def quantized_vector_kernel(
         tl.store(result + rank * OUTPUTS + second, up, also)
 
 
+def _in_integers(x: Tensor, form: packing.Form) -> bool:
+    nibbles = (form.element, form.low, form.high) == ("uint", 4, 0) and form.group % RUN.value == 0
+    return nibbles and x.element_size() == 2 and tiling.reaches(x.device, tiling.FIXED_CHIP)
+
+
 def project(
     x: Tensor, matrix: Packed, gating: Gating | None, chained: bool, experts: Tensor | None = None
 ) -> Tensor:
@@ -211,6 +229,7 @@ def project(
     units = tiling.choose_threads(x, inputs // _taken(form), programs * count)
     quantized_vector_kernel[(programs, count)](
         x, tensors, result, experts, form, len(tensors.low), outputs, inputs,
-        inputs * (len(x) > 1), gating, units, num_warps=units // 32, **chain(chained),
+        inputs * (len(x) > 1), gating, units, _in_integers(x, form), tiling.AHEAD and chained,
+        num_warps=units // 32, **chain(chained),
     )  # fmt: skip
     return result
