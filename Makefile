@@ -2,9 +2,12 @@ PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 
 BIN := .venv/bin
-INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
+INSTALL := $(BIN)/python -m pip install --constraint constraints.txt $(PIP_FLAGS)
 
-.PHONY: serve test lint docs models sanitize
+# The tests start hundreds of processes, and each would compile what it imports again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: serve test lint cross-compile docs models sanitize
 
 serve: .venv/installed
 	exec $(BIN)/headrace serve $(MODEL) $(ARGS)
@@ -17,6 +20,9 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+cross-compile: .venv/installed-dev
+	$(BIN)/pytest --numprocesses auto tests/platforms/gpu/test_cross_compile.py --all-targets $(ARGS)
 
 docs: .venv/installed-dev
 	$(BIN)/python -m tests.cli.settings_page
@@ -38,7 +44,8 @@ $(BIN)/pip:
 	touch $@
 
 # Triton is pinned here and not in constraints.txt, because torch's GPU builds pin their own.
-.venv/installed-dev: .venv/installed
+.venv/installed-dev: pyproject.toml constraints.txt | $(BIN)/pip
+	$(INSTALL) torch
 	$(BIN)/python -c 'import triton' 2>/dev/null || $(INSTALL) "triton==3.6.0; sys_platform == 'linux'"
 	$(INSTALL) --editable '.[dev]'
-	touch $@
+	touch .venv/installed $@

@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -7,8 +8,20 @@ if not torch.cuda.is_available():
     # Triton reads this when a kernel is defined, so it must be set before any is imported.
     os.environ.setdefault("TRITON_INTERPRET", "1")
 
+# A file runs on one worker. These take so long that a late start would leave the others idle.
+LONGEST = ("test_cross_compile.py", "test_compiled.py")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--all-targets", action="store_true", help="cross-compile for every GPU")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would walk torch, transformers and the SDKs
+
 
 def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.path.name not in LONGEST)
     if not torch.cuda.is_available():
         for item in items:
             if item.get_closest_marker("gpu"):

@@ -15,7 +15,7 @@ from prometheus_client.parser import text_string_to_metric_families
 HEADRACE = [sys.executable, "-m", "headrace"]
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NAME, KEY, CONTEXT = "smol", "open-sesame", 512
-PATIENCE = 300  # bounds a hang, and asserts nothing about speed
+PATIENCE = 120  # bounds a hang, and asserts nothing about speed
 
 
 def wait_for(condition):

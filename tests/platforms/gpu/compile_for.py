@@ -1,10 +1,15 @@
 """Compiles every kernel for a GPU that need not be present, and prints their shared memory.
 
+To reach a new kernel, add a module to `calls/` with a function `call(ops, target)` that launches it
+on CPU tensors. Each variant costs about half a second a target, so choose the few that differ.
+
 Usage: python -m tests.platforms.gpu.compile_for TARGET
 """
 
+import importlib
 import json
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import torch
@@ -24,7 +29,6 @@ from headrace.platforms.gpu.attention import tiling
 from headrace.platforms.gpu.ops import TritonOps
 from headrace.protocol.cache import PagedKV
 from tests.ops.cases import filled_cache, row_tensors, sampling_table, slot_table
-from tests.platforms.gpu.quantized_calls import call_quantized
 from tests.platforms.gpu.targets import TARGETS
 
 
@@ -119,7 +123,8 @@ if __name__ == "__main__":
         call_every_op(TritonOps())
     ops = HopperOps() if sys.argv[1] == "sm_90" else TritonOps()
     call_recurrent(ops)
-    call_quantized(ops, sys.argv[1])
+    for path in sorted(Path(__file__).with_name("calls").glob("*.py")):
+        importlib.import_module(f"tests.platforms.gpu.calls.{path.stem}").call(ops, sys.argv[1])
     # The other two tilings, each with the heads that need the most shared memory under it.
     wide = AttentionSpec(8, 0.1, PagedKV(4, 256, window=4096), softcap=50.0)
     call_attention(TritonOps(), wide, torch.float16, sinks=torch.zeros(8))

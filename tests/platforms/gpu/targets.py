@@ -8,3 +8,6 @@ TARGETS = {
     "sm_120": (("cuda", 120, 32), 99 << 10),
     "gfx942": (("hip", "gfx942", 64), 64 << 10),
 }
+# The tuned kernels' target, and NVIDIA's and AMD's with the least shared memory.
+# `make cross-compile` takes the others too.
+ALWAYS = ("sm_90", "sm_86", "gfx942")

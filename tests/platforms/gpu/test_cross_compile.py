@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import headrace
-from tests.platforms.gpu.targets import TARGETS
+from tests.platforms.gpu.targets import ALWAYS, TARGETS
 
 PLATFORMS = Path(headrace.__file__).parent / "platforms"
 
@@ -21,7 +21,9 @@ def kernels_in(folder):
 
 
 @pytest.mark.parametrize("target", TARGETS)
-def test_every_kernel_compiles_and_fits(target):
+def test_every_kernel_compiles_and_fits(target, pytestconfig):
+    if target not in ALWAYS and not pytestconfig.getoption("--all-targets"):
+        pytest.skip("left to `make cross-compile`")
     triton = pytest.importorskip("triton")
     # In a process of its own, since this one may have told Triton to interpret.
     done = subprocess.run(

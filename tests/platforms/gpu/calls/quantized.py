@@ -11,7 +11,7 @@ EVERYWHERE = [("fp8 blocks", 1), ("awq", 128), ("int8", 128), ("nvfp4", 1000)]
 HOPPER = [("awq", 1), ("fp8 blocks", 128)]
 
 
-def call_quantized(ops, target):
+def call(ops, target):
     capability = divmod(int(target[3:]), 10) if target.startswith("sm_") else (0, 0)
     tiling.reaches = lambda device, wanted: capability >= wanted
     x = torch.zeros(1000, 512, dtype=torch.bfloat16)
