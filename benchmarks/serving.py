@@ -15,7 +15,8 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import aclosing
+from collections.abc import Iterator
+from contextlib import aclosing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -60,6 +61,34 @@ def write_tokenizer(folder: Path, size: int) -> None:
     tokenizer.save(str(folder / "tokenizer.json"))
 
 
+@contextmanager
+def served(shape: Path, *flags: str) -> Iterator[str]:
+    """The URL of a server on loopback that is ready."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    url = f"http://127.0.0.1:{port}"
+    with tempfile.TemporaryDirectory() as folder:
+        write_tokenizer(Path(folder), json.loads((shape / "config.json").read_text())["vocab_size"])
+        command = [sys.executable, "-m", "headrace", "serve", str(shape), f"--tokenizer={folder}"]
+        command += ["--load-format=dummy", f"--max-model-len={CONTEXT}", f"--port={port}", *flags]
+        with subprocess.Popen(command) as server:
+            try:
+                uvloop.run(wait_until_ready(url, server))
+                yield url
+            finally:
+                server.terminate()
+
+
+async def wait_until_ready(url: str, server: subprocess.Popen[bytes]) -> None:
+    deadline = time.monotonic() + START_TIMEOUT
+    while server.poll() is None and time.monotonic() < deadline:
+        with suppress(ServerError):
+            await streamed(url, workloads.Workload([[100, 101]], [1], 0.0), ignore_eos=True)
+            return
+        await asyncio.sleep(0.1)
+    raise ServerError("The server did not start.")
+
+
 def offline(shape: Path, work: workloads.Workload) -> float:
     params = [
         SamplingParams(temperature=work.temperature, max_tokens=length, ignore_eos=True)
@@ -99,18 +128,10 @@ def uniform(seed: int, answer_tokens: int = ANSWER_TOKENS) -> workloads.Workload
     return workloads.Workload(prompts, [answer_tokens] * CLIENTS, 0.6)
 
 
-async def online(url: str, server: subprocess.Popen[bytes], mixed: bool) -> list[float]:
+async def online(url: str, mixed: bool) -> list[float]:
     """Seconds free, under the schema, and for the mixed workload if that is asked for."""
     free, shaped = {"ignore_eos": True}, {"structured_outputs": {"json": SCHEMA}}
-    deadline = time.monotonic() + START_TIMEOUT
-    while True:
-        try:
-            await streamed(url, uniform(0, 16), **free)
-            break
-        except ServerError:
-            if server.poll() is not None or time.monotonic() > deadline:
-                raise
-            await asyncio.sleep(0.2)
+    await streamed(url, uniform(0, 16), **free)
     await streamed(url, uniform(1, 16), **shaped)
     last = [await streamed(url, workloads.build("mixed"), **free)] if mixed else []
     return [
@@ -127,18 +148,8 @@ def main() -> int:
     arguments = parser.parse_args()
     shape = Path(__file__).parent / "shapes" / arguments.shape
     direct = None if arguments.schema_only else offline(shape, workloads.build("mixed"))
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    with tempfile.TemporaryDirectory() as folder:
-        write_tokenizer(Path(folder), json.loads((shape / "config.json").read_text())["vocab_size"])
-        command = [sys.executable, "-m", "headrace", "serve", str(shape), f"--tokenizer={folder}"]
-        flags = ["--load-format=dummy", f"--max-model-len={CONTEXT}", f"--port={port}"]
-        with subprocess.Popen([*command, *flags]) as server:
-            try:
-                url = f"http://127.0.0.1:{port}"
-                free, shaped, *mixed = uvloop.run(online(url, server, direct is not None))
-            finally:
-                server.terminate()
+    with served(shape) as url:
+        free, shaped, *mixed = uvloop.run(online(url, direct is not None))
     kept, cost = direct / mixed[0] if direct else 1, shaped / free - 1
     if direct:
         print(f"mixed: {direct:.2f} s offline, {mixed[0]:.2f} s streamed: {kept:.1%} of the speed")

@@ -8,7 +8,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Literal, get_args, get_origin
 
-from headrace.bench.workload import Workload
+from headrace.bench.workload import Sweep, Workload
 from headrace.cli.chat import ChatConfig
 from headrace.cli.run_batch import BatchConfig
 from headrace.cli.target import Remote
@@ -36,7 +36,8 @@ SECTIONS = [
     ("Client", Remote, "Flags of `chat` and `bench`."),
     ("Chat", ChatConfig, "Flags of `chat`."),
     ("Batch", BatchConfig, "Flags of `run-batch`. `-i` and `-o` are short for the first two."),
-    ("Workload", Workload, "Flags of `bench`, which also has `--json`."),
+    ("Workload", Workload, "Flags of `bench`, which also has `--json` and `--plot FILE`."),
+    ("Sweep", Sweep, "Flags of `bench`."),
 ]
 
 
