@@ -28,6 +28,7 @@ class Delta(Struct, gc=False):
 class Choice(Struct, gc=False):
     delta: Delta | None = None
     finish_reason: str | None = None
+    token_ids: tuple[int, ...] | None = None
 
 
 class PromptDetails(Struct):
