@@ -1,5 +1,6 @@
 import gc
 import os
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -17,6 +18,10 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_finish():
+    if os.environ.get("TRITON_INTERPRET") == "1" and find_spec("triton"):
+        from tests.interpreter import patch_language_once_a_launch
+
+        patch_language_once_a_launch()
     gc.freeze()  # or each full collection would walk torch, transformers and the SDKs
 
 
