@@ -9,6 +9,7 @@ import torch
 from headrace.errors import StartupError
 from headrace.layers.attention import allocate_cache
 from headrace.layers.build import Build, Shard
+from headrace.layers.embedding import VocabularyPart
 from headrace.models.checkpoint import Checkpoint
 from headrace.models.decoder import Decoder
 from headrace.models.families import read_spec
@@ -49,18 +50,18 @@ def logits_of(model):
     return model.head(model(batch, None))
 
 
-def shards(size):
+def shards(size, whole_experts=False):
     barrier, partials = threading.Barrier(size, timeout=60), [None] * size
 
     def shard(rank):
-        def all_reduce(x):
+        def all_gather(x):
             partials[rank] = x
             barrier.wait()
-            total = sum(partials)
+            stacked = torch.stack(partials)
             barrier.wait()
-            return total
+            return stacked
 
-        return Shard(rank, size, all_reduce)
+        return Shard(rank, size, lambda x: all_gather(x).sum(0), all_gather, whole_experts)
 
     return [shard(rank) for rank in range(size)]
 
@@ -77,6 +78,21 @@ def test_the_sum_over_ranks_is_the_whole(tmp_path, size, fields):
         torch.testing.assert_close(logits, expected, rtol=0, atol=TOLERANCE)
         spec = model.blocks[0].attention.attend.spec
         assert (spec.heads, spec.cache.kv_heads) == (8 // size, max(1, 2 // size))
+
+
+@pytest.mark.parametrize(("vocabulary", "size"), [(64, 2), (50, 3), (9, 8), (5, 2), (321, 4)])
+def test_any_vocabulary_can_be_split(vocabulary, size):
+    table, ids = torch.randn(vocabulary, 4), torch.arange(vocabulary)
+
+    def look_up_and_join(shard):
+        part = VocabularyPart(shard, vocabulary)
+        held = table[part.rows]
+        assert len(held) < vocabulary / size + 8
+        return part.look_up(held.__getitem__, ids), part.join(held.T)
+
+    with ThreadPoolExecutor(size) as threads:
+        for rows, logits in threads.map(look_up_and_join, shards(size)):
+            assert rows.equal(table) and logits.equal(table.T)
 
 
 def test_fewer_heads_than_ranks_are_replicated():

@@ -4,9 +4,13 @@ A socket pair has no address, so nothing else can connect to it, and each side r
 the stream the moment that the other dies, however it died.
 """
 
+import logging
+import os
 import select
 import socket
 import struct
+from contextlib import suppress
+from queue import SimpleQueue
 from typing import Any, Generic, TypeVar
 
 import msgspec
@@ -18,6 +22,11 @@ HEADER = struct.Struct("<Q")
 READ_SIZE = 1 << 18
 
 
+def frame(message: object) -> bytes:
+    body = msgspec.msgpack.encode(message)
+    return HEADER.pack(len(body)) + body
+
+
 class Channel(Generic[Incoming, Outgoing]):
     def __init__(self, connection: socket.socket, incoming: Any) -> None:
         self.connection = connection
@@ -25,9 +34,11 @@ class Channel(Generic[Incoming, Outgoing]):
         self._buffer = bytearray()
 
     def send(self, message: Outgoing) -> None:
+        self.write(frame(message))
+
+    def write(self, encoded: bytes) -> None:
         """Blocks until all is sent, even if an event loop has made the socket non-blocking."""
-        body = msgspec.msgpack.encode(message)
-        unsent = memoryview(HEADER.pack(len(body)) + body)
+        unsent = memoryview(encoded)
         while unsent:
             try:
                 unsent = unsent[self.connection.send(unsent) :]
@@ -55,3 +66,16 @@ class Channel(Generic[Incoming, Outgoing]):
             messages.append(self._decoder.decode(self._buffer[HEADER.size : end]))
             del self._buffer[:end]
         return messages
+
+
+def listen(channel: Channel[Incoming, Any], inbox: SimpleQueue[Incoming]) -> None:
+    """Queue messages, and end this process when the other goes, even in mid-load."""
+    try:
+        with suppress(EOFError):
+            while True:
+                for message in channel.receive():
+                    inbox.put(message)
+    except Exception:
+        logging.getLogger("headrace.engine").exception("The engine got a message it cannot read")
+        os._exit(1)
+    os._exit(0)

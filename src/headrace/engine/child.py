@@ -1,12 +1,17 @@
 """A process that runs one of our modules, at the other end of a socket pair."""
 
 import os
+import signal
 import socket
 import subprocess
 import sys
 import weakref
 from collections.abc import Mapping, Sequence
 from typing import IO
+
+# Defaults that must be set before torch loads. OpenMP's idle threads would spin for milliseconds,
+# which makes a step five times slower beside one busy process.
+ENVIRONMENT = {"GOMP_SPINCOUNT": "10000"}
 
 
 class Child:
@@ -39,6 +44,13 @@ class Child:
     @property
     def alive(self) -> bool:
         return self.process.poll() is None
+
+
+def describe_exit(who: str, status: int) -> str:
+    if status >= 0:
+        return f"{who} exited with status {status}. Its log says why."
+    hint = " The system may have run out of memory." if -status == signal.SIGKILL else ""
+    return f"{who} was ended by a signal ({signal.strsignal(-status)}).{hint}"
 
 
 def _stop(process: subprocess.Popen[bytes], connection: socket.socket, owner: int) -> None:

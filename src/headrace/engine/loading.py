@@ -1,0 +1,45 @@
+"""From settings to a runner on one device, in the engine's own process or in a rank's."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from msgspec import Struct
+
+from headrace.config.engine import EngineConfig
+from headrace.errors import StartupError
+from headrace.models.loader import load_model
+from headrace.platforms.base import Platform
+from headrace.platforms.devices import take_device
+from headrace.plugin.assembly import assemble
+from headrace.protocol.messages import Ready
+from headrace.runner.runner import Runner
+
+
+class Loaded(Struct, tag=True):
+    """What an engine needs to know of its runner."""
+
+    ready: Ready
+    runs_ahead: bool
+    description: str
+
+
+@torch.inference_mode()
+def load_runner(
+    config: EngineConfig, folder: Path, join: Callable[[Platform], None] = lambda platform: None
+) -> tuple[Runner, Loaded]:
+    """`join` makes the platform one of several ranks."""
+    take_device(config)
+    config, platform, extensions = assemble(config)
+    join(platform)
+    try:
+        model = load_model(config, folder, platform, extensions)
+        runner = Runner(config, platform, model)
+    except torch.OutOfMemoryError:
+        raise StartupError(
+            f"The model does not fit ({platform.description}). Lower max_num_batched_tokens, "
+            f"max_num_seqs or max_model_len, use a smaller model, or {platform.memory_remedy}."
+        ) from None
+    ready = Ready(runner.capacity, model.module.vocab_size, takes_images=model.module.takes_images)
+    description = f"{platform.description}; {str(model.dtype).removeprefix('torch.')}"
+    return runner, Loaded(ready, platform.runs_ahead, description)

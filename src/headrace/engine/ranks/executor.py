@@ -1,0 +1,142 @@
+"""Stands in for a runner, and has one in each rank's process run every plan."""
+
+import weakref
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from queue import SimpleQueue
+
+from msgspec import structs
+
+from headrace.config.engine import EngineConfig
+from headrace.engine.channel import frame
+from headrace.engine.loading import Loaded
+from headrace.engine.ranks.crew import Crew, start_locally
+from headrace.engine.ranks.messages import Answer, Join, Launch, Order, Sample, Stepped
+from headrace.errors import EngineError, StartupError
+from headrace.platforms.collectives import LOOPBACK, Seat, open_store
+from headrace.protocol.array import Array
+from headrace.protocol.messages import Failed
+from headrace.protocol.step import StepPlan, StepResult
+from headrace.runner.runner import LaunchSampling, PendingStep
+from headrace.runner.sampler import Masks
+
+
+class Executor:
+    """It takes no part in any collective, so it is free to see a rank fail and to end the rest.
+
+    `alarm` is told of that at once, on another thread, even if no step is waited for.
+    """
+
+    def __init__(
+        self, config: EngineConfig, folder: Path, alarm: Callable[[Failed], None] | None
+    ) -> None:
+        _refuse_combinations(config)
+        self._crew = crew = _start(config)
+        self.close = weakref.finalize(self, crew.close)
+        self._answers = SimpleQueue[Answer]()
+        self._failure: str | None = None
+        self._stages = config.pipeline_parallel_size
+        self._sampled: list[tuple[int, int, int]] = []
+        alarms: list[Callable[[Failed], None]] = []
+        self._store = open_store(crew.address)
+        for worker, (settings, seat) in zip(crew.workers, _seats(config, crew), strict=True):
+            worker.listen(partial(_hear, self._answers, alarms))
+            worker.send(frame(Join(settings, str(folder), seat, (crew.address, self._store.port))))
+        try:
+            answers = [self._next_answer() for _ in crew.workers]
+        except EngineError as error:
+            raise StartupError(str(error)) from None
+        alarms += [alarm] if alarm else []
+        self.loaded = _merge([each for each in answers if isinstance(each, Loaded)])
+
+    def launch(self, plan: StepPlan) -> LaunchSampling:
+        """As `Runner.launch`. Steps must be waited for in the order of their launches."""
+        sampled, self._sampled = self._sampled, []
+        self._tell(Launch(plan, sampled))
+        return partial(self._sample, plan)
+
+    def _sample(self, plan: StepPlan, masks: Masks | None) -> PendingStep:
+        self._tell(Sample(masks and (Array.of(masks.masks), Array.of(masks.picks), masks.complete)))
+        return partial(self._result, plan)
+
+    def _result(self, plan: StepPlan) -> StepResult:
+        answer = self._next_answer()
+        assert isinstance(answer, Stepped)
+        if self._stages > 1:
+            rows = zip(plan.slots, plan.starts, plan.counts, answer.result.tokens, strict=True)
+            self._sampled += [(slot, at + count, new[0]) for slot, at, count, new in rows if new]
+        return answer.result
+
+    def _tell(self, order: Order) -> None:
+        encoded = frame(order)
+        for worker in self._crew.workers:
+            worker.send(encoded)
+
+    def _next_answer(self) -> Answer:
+        if self._failure is None:
+            if not isinstance(answer := self._answers.get(), Failed):
+                return answer
+            self._failure = answer.message
+            self.close()
+        raise EngineError(self._failure)
+
+
+def _hear(
+    answers: SimpleQueue[Answer], alarms: list[Callable[[Failed], None]], answer: Answer
+) -> None:
+    answers.put(answer)
+    if isinstance(answer, Failed):
+        for alarm in alarms:
+            alarm(answer)
+
+
+def _refuse_combinations(config: EngineConfig) -> None:
+    if config.enable_expert_parallel and config.tensor_parallel_size == 1:
+        raise StartupError(
+            "enable_expert_parallel deals experts to the ranks of tensor_parallel_size, which is "
+            "1. Raise that, or leave it out."
+        )
+    if config.compile and config.tensor_parallel_size * config.pipeline_parallel_size > 1:
+        raise StartupError("compile does not work with a split model. Leave it out.")
+
+
+def _start(config: EngineConfig) -> Crew:
+    if config.distributed_executor_backend != "ray":
+        return start_locally(config)
+    from headrace.engine.ranks.cluster import start_on_cluster
+
+    return start_on_cluster(config)
+
+
+def _seats(config: EngineConfig, crew: Crew) -> list[tuple[EngineConfig, Seat]]:
+    """For each rank, the settings of an engine with one device, and its place among the others."""
+    tenants = Counter((worker.address, worker.device) for worker in crew.workers)
+    crowded = max(tenants.values()) > 1 and not crew.exclusive
+    sizes = config.tensor_parallel_size, config.pipeline_parallel_size
+    seats = []
+    for rank, worker in enumerate(crew.workers):
+        sharers = tenants[worker.address, worker.device] if crowded else 1
+        settings = replace(
+            config,
+            tensor_parallel_size=1,
+            pipeline_parallel_size=1,
+            device_ids=() if worker.device is None else (worker.device,),
+            gpu_memory_utilization=config.gpu_memory_utilization / sharers,
+            # All would say much the same.
+            log_level="warning" if rank and config.log_level == "info" else config.log_level,
+        )
+        seat = Seat(rank, *sizes, config.enable_expert_parallel, worker.address, sharers, crowded)
+        seats.append((settings, seat._replace(local=crew.address == LOOPBACK)))
+    return seats
+
+
+def _merge(ranks: list[Loaded]) -> Loaded:
+    """They have agreed on all but what follows from the kinds of layer in a stage."""
+    first = ranks[0]
+    resumes = all(each.ready.capacity.resumes_at_pages for each in ranks)
+    capacity = structs.replace(first.ready.capacity, resumes_at_pages=resumes)
+    description = f"{len(ranks)} ranks on {first.description}"
+    return Loaded(structs.replace(first.ready, capacity=capacity), first.runs_ahead, description)

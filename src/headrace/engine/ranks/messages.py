@@ -1,0 +1,40 @@
+"""The messages between an executor and its workers."""
+
+from msgspec import Struct
+
+from headrace.config.engine import EngineConfig
+from headrace.engine.loading import Loaded
+from headrace.platforms.collectives import Seat
+from headrace.protocol.array import Array
+from headrace.protocol.messages import Failed
+from headrace.protocol.step import StepPlan, StepResult
+
+
+class Join(Struct, tag=True):
+    """Load a part of a model, in place of any before it. The answer is `Loaded`."""
+
+    config: EngineConfig
+    folder: str
+    seat: Seat
+    store: tuple[str, int]  # the host and port at which the ranks meet
+
+
+class Launch(Struct, tag=True):
+    """Every rank gets every plan."""
+
+    plan: StepPlan
+    sampled: list[tuple[int, int, int]]  # (slot, position, token), for the early stages
+
+
+class Sample(Struct, tag=True):
+    """The second half of the step last launched. One rank answers, with `Stepped`."""
+
+    masks: tuple[Array, Array, set[int]] | None
+
+
+class Stepped(Struct, tag=True):
+    result: StepResult
+
+
+Order = Join | Launch | Sample
+Answer = Loaded | Stepped | Failed

@@ -1,0 +1,115 @@
+"""A rank's process. Its arguments are descriptors: the last is that of its channel.
+
+It ends as soon as any of them is closed, even in the middle of a collective.
+"""
+
+import gc
+import logging
+import os
+import socket
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path
+from queue import SimpleQueue
+
+import torch
+
+from headrace.engine.channel import Channel, listen
+from headrace.engine.loading import load_runner
+from headrace.engine.ranks.messages import Answer, Join, Launch, Order, Sample, Stepped
+from headrace.errors import HeadraceError
+from headrace.log import configure_logging
+from headrace.models.files import METADATA, fetch
+from headrace.platforms.collectives import join, share_cores
+from headrace.protocol.messages import Failed
+from headrace.runner.runner import PendingStep
+from headrace.runner.sampler import Masks
+
+logger = logging.getLogger("headrace.engine")
+
+
+class Rank:
+    """A runner, and the orders that drive it."""
+
+    def __init__(self, order: Join, answer: Callable[[Answer], None]) -> None:
+        config, seat, folder = order.config, order.seat, Path(order.folder)
+        configure_logging(config.log_level)
+        if not folder.exists():  # on another machine than the front end's
+            folder = fetch(config.model, METADATA, folder.name, config.download_dir)
+        share_cores(seat.tenants)
+        meet = partial(join, store=order.store, seat=seat)
+        self._runner, loaded = load_runner(config, folder, meet)
+        self._answer, self._speaks = answer, seat.rank == seat.width * (seat.stages - 1)
+        # Where the device runs on its own, waiting for one step must not hold up the next.
+        self._waiter = ThreadPoolExecutor(1, "rank-waiter") if loaded.runs_ahead else None
+        answer(loaded)
+
+    def launch(self, order: Launch) -> None:
+        self._runner.fill_in(order.sampled)
+        self._sample = self._runner.launch(order.plan)
+
+    def sample(self, order: Sample) -> None:
+        masks = None
+        if order.masks:
+            packed, picks, complete = order.masks
+            masks = Masks(packed.numpy().copy(), picks.numpy().copy(), complete)
+        pending = self._sample(masks)
+        del self._sample  # and with it the logits
+        if self._speaks and self._waiter:
+            self._waiter.submit(self._report, pending)
+        elif self._speaks:
+            self._report(pending)
+
+    def _report(self, pending: PendingStep) -> None:
+        with last_words(self._answer), torch.inference_mode():
+            self._answer(Stepped(pending()))
+
+
+@contextmanager
+def last_words(answer: Callable[[Answer], None]) -> Iterator[None]:
+    """Any fault ends the process, since the other ranks cannot go on without this one's part."""
+    try:
+        yield
+    except Exception as error:
+        message = str(error)
+        if not isinstance(error, HeadraceError | ConnectionError):
+            logger.exception("A rank failed")
+            message = f"A rank failed: {type(error).__name__}: {error}"
+        with suppress(OSError):
+            answer(Failed(message))
+        os._exit(1)
+
+
+@torch.inference_mode()
+def serve(inbox: SimpleQueue[Order], answer: Callable[[Answer], None]) -> None:
+    while True:
+        match order := inbox.get():
+            case Join():
+                rank = Rank(order, answer)
+                gc.freeze()  # or each full collection would walk all of torch
+            case Launch():
+                rank.launch(order)
+            case Sample():
+                rank.sample(order)
+
+
+def main() -> None:
+    inbox, lock = SimpleQueue[Order](), threading.Lock()
+    for descriptor in sys.argv[1:]:
+        channel = Channel[Order, Answer](socket.socket(fileno=int(descriptor)), Order)
+        threading.Thread(target=listen, args=(channel, inbox), daemon=True).start()
+
+    def answer(message: Answer) -> None:
+        with lock:
+            channel.send(message)
+
+    with last_words(answer):
+        serve(inbox, answer)
+
+
+if __name__ == "__main__":
+    main()

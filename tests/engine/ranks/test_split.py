@@ -1,0 +1,157 @@
+"""Split models in real processes, against transformers. One set of workers loads them all."""
+
+from queue import SimpleQueue
+
+import psutil
+import pytest
+
+from headrace.config.engine import EngineConfig
+from headrace.engine.core import Engine
+from headrace.engine.ranks import executor
+from headrace.engine.ranks.crew import WORKER, Crew, start_locally
+from headrace.errors import EngineError
+from headrace.frontend.tokenizer import Tokenizer
+from headrace.models.files import METADATA, TOKENIZER, fetch
+from headrace.protocol.messages import Vocabulary
+from headrace.protocol.request import Constraint, Request, Sampling
+from tests.checkpoints import SMALL_ENGINE, VOCAB, random_prompts, write_checkpoint, write_tokenizer
+from tests.matching import Reference, assert_matches, run, start_engine
+from tests.models.test_mixtures import FAMILIES
+from tests.quant.loading import FIXTURES, write_unpacked
+
+ON_CPU = {"device": "cpu", "dtype": "float32"}
+PROMPTS = random_prompts(1, 100, 7, 32, 17, 3)  # more than the slots, and one longer than a step
+
+
+@pytest.fixture(scope="module")
+def crew():
+    crew = start_locally(EngineConfig(model="", device="cpu", tensor_parallel_size=4))
+    yield crew
+    crew.close()
+
+
+@pytest.fixture
+def split(crew, monkeypatch):
+    def start(folder, width=1, stages=1, **settings):
+        some = Crew(crew.workers[: width * stages])
+        monkeypatch.setattr(executor, "start_locally", lambda _: some)
+        sizes = {"tensor_parallel_size": width, "pipeline_parallel_size": stages}
+        return start_engine(folder, **ON_CPU | sizes | settings)
+
+    return start
+
+
+@pytest.fixture(scope="module")
+def dense(tmp_path_factory):
+    """Its vocabulary does not divide, and its first layer alone has no window."""
+    fields = {"use_sliding_window": True, "sliding_window": 24, "max_window_layers": 1}
+    fields |= {"num_hidden_layers": 4, "vocab_size": VOCAB + 1, "tie_word_embeddings": True}
+    return write_tokenizer(write_checkpoint(tmp_path_factory.mktemp("dense"), "qwen2", **fields))
+
+
+def assert_serves(engine, reference, prompts=PROMPTS):
+    """Once with every prompt token scored, then again from the prefix cache."""
+    answers = run(engine, prompts, 6, logprobs=3, prompt_logprobs=3)
+    again = run(engine, prompts, 6, logprobs=3)
+    for answer in answers + again:
+        assert_matches(answer, reference)
+    assert again[1].cached_tokens > 0
+
+
+@pytest.mark.parametrize(("width", "stages"), [(2, 1), (4, 1), (1, 3), (2, 2)])
+def test_a_dense_model_matches(split, dense, width, stages):
+    assert_serves(split(dense, width, stages, async_scheduling=stages != 3), Reference(dense))
+
+
+@pytest.mark.parametrize(
+    ("family", "stages", "whole"), [("qwen2_moe", 1, False), ("deepseek_v3", 2, True)]
+)
+def test_a_model_with_experts_matches(split, tmp_path, family, stages, whole):
+    write_checkpoint(tmp_path, family, **FAMILIES[family])
+    assert_serves(split(tmp_path, 2, stages, enable_expert_parallel=whole), Reference(tmp_path))
+
+
+@pytest.mark.parametrize("name", ["ct-w4a16-experts"])
+def test_quantized_experts_match(split, tmp_path, name):
+    engine = split(FIXTURES / name, 2, enable_expert_parallel=True)
+    (answer,) = run(engine, [list(range(3, 20))], 6, logprobs=3)
+    assert_matches(answer, Reference(write_unpacked(FIXTURES / name, tmp_path)))
+
+
+@pytest.mark.hub
+def test_smollm2_matches_on_three_ranks(split):
+    names = [*METADATA, *TOKENIZER, "model.safetensors"]
+    folder = fetch("HuggingFaceTB/SmolLM2-135M-Instruct", names)
+    prompts = map(Tokenizer(folder).encode, ["The capital of France is", "def fibonacci(n):\n"])
+    reference = Reference(folder)
+    for answer in run(split(folder, 3), prompts, 6, logprobs=5, prompt_logprobs=5):
+        assert_matches(answer, reference)
+
+
+def test_a_cramped_pipeline_draws_the_tokens_of_one_device(split, dense):
+    """Its stages differ in what a page costs them, and must agree on how many there are."""
+    sampling = Sampling(temperature=1, top_k=50, seed=7, repetition_penalty=1.3)
+    prompts, alone = random_prompts(20, 30, 9, 25), start_engine(dense, **ON_CPU)
+    engine = split(dense, 1, 3, kv_cache_memory_bytes=8 * 16 * 2 * 512)
+    assert engine.capacity.num_pages == 8  # of two layers, in the first stage
+    found, expected = (run(each, prompts, 30, sampling=sampling) for each in (engine, alone))
+    assert found == expected
+    assert engine.load.preemptions
+
+
+def test_every_stage_has_a_step_of_its_own(split, dense):
+    engine, in_flight = split(dense, 1, 4), []
+    for number, prompt in enumerate(random_prompts(3, 3, 3, 3)):
+        engine.add(Request(number, prompt, 8))
+    launch = engine._runner.launch
+
+    def note(plan):
+        in_flight.append((len(engine._in_flight), len(plan.slots)))
+        return launch(plan)
+
+    engine._runner.launch = note
+    while not engine.idle:
+        engine.step()
+    assert in_flight[4:] == [(3, 1)] * 25
+
+
+def test_every_rank_follows_a_grammar(split, dense):
+    def answers(engine):
+        engine.learn(Vocabulary((dense / "tokenizer.json").read_bytes(), VOCAB, [2]))
+        tokens = {0: [], 1: [], 2: []}
+        for number, prompt in enumerate(random_prompts(5, 9, 4)):
+            constraint = Constraint("start: /[ab]{12}/") if number else None
+            engine.add(Request(number, prompt, 8, constraint=constraint))
+        while not engine.idle:
+            for update in engine.step():
+                tokens[update.id] += update.tokens
+        return tokens
+
+    found, tokenizer = answers(split(dense, 2, 2)), Tokenizer(dense)
+    allowed = {*tokenizer.encode("a"), *tokenizer.encode("b")}
+    assert {*found[1], *found[2]} <= allowed and not {*found[0]} <= allowed
+    assert [len(tokens) for tokens in found.values()] == [8, 8, 8]
+
+
+def test_a_dead_rank_fails_the_step_and_ends_the_others(crew, dense, monkeypatch):
+    """It uses the workers up, so it comes last."""
+    monkeypatch.setattr(executor, "start_locally", lambda _: crew)
+    alarms, config = (
+        SimpleQueue(),
+        ON_CPU | {"tensor_parallel_size": 2, "pipeline_parallel_size": 2},
+    )
+    engine = Engine(EngineConfig(model=str(dense), **SMALL_ENGINE | config), dense, alarms.put)
+    workers = [p for p in psutil.Process().children() if WORKER in p.cmdline()]
+    assert len(workers) == 4
+    for worker in workers:
+        addresses = {each.laddr.ip for each in worker.net_connections()}
+        assert addresses <= {"127.0.0.1", "::ffff:127.0.0.1"}
+    workers[1].suspend()  # so that the others are waiting for it, inside a collective
+    engine.add(Request(0, PROMPTS[1], 50))
+    engine.step()
+    workers[1].kill()
+    assert "rank" in alarms.get(timeout=60).message
+    for _ in range(2):
+        with pytest.raises(EngineError, match="rank"):
+            engine.step()
+    assert not any(worker.is_running() for worker in workers)
