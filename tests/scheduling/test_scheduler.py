@@ -49,6 +49,7 @@ def simulations(draw):
     pages += draw(st.sampled_from([0, 1, 2, 5, 40]))
     saved = draw(st.sampled_from([0, 0, 1, 6]))
     capacity = Capacity(pages, page_size, LONGEST, slots, budget, True, tuple(groups), saved)
+    capacity = replace(capacity, stages=draw(st.sampled_from([1, 1, 2, 3])))
     return Simulation(capacity, draw(st.integers(1, 3)), draw(st.sampled_from([True, True, False])))
 
 

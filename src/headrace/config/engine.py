@@ -74,8 +74,16 @@ class EngineConfig:
 
     device: str = "auto"
     """cpu, gpu, the type of another accelerator, or a plugin's device. auto prefers any to cpu."""
-    tensor_parallel_size: Literal[1] = 1
-    """How many devices share the model. Only 1 is available."""
+    device_ids: tuple[Annotated[int, Meta(ge=0)], ...] = ()
+    """The GPUs to use, by index, one for each rank. Default: the first ones."""
+    tensor_parallel_size: Positive = 1
+    """How many devices share each layer."""
+    pipeline_parallel_size: Positive = 1
+    """How many stages the layers are dealt into, each on devices of its own."""
+    enable_expert_parallel: bool = False
+    """The devices that share a layer each hold some of its experts whole, not a part of each."""
+    distributed_executor_backend: Literal["mp", "ray"] | None = None
+    """Where ranks run: mp on this machine, or ray on a cluster. Default: mp for a split model."""
     kernels: Literal["auto", "portable", "reference"] = "auto"
     """portable leaves out code tuned for one chip; reference runs plain PyTorch."""
     compile: bool = False

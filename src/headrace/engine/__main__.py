@@ -6,12 +6,11 @@ import os
 import socket
 import sys
 import threading
-from contextlib import suppress
 from pathlib import Path
 from queue import SimpleQueue
 
-from headrace.engine.channel import Channel
-from headrace.errors import HeadraceError
+from headrace.engine.channel import Channel, listen
+from headrace.errors import EngineError, HeadraceError
 from headrace.log import configure_logging
 from headrace.protocol.messages import (
     Abort,
@@ -27,27 +26,14 @@ from headrace.protocol.messages import (
 )
 
 
-def listen(channel: Channel[Command, Report], inbox: SimpleQueue[Command]) -> None:
-    """Queue commands, and end the process when the front end goes, even in mid-load."""
-    try:
-        with suppress(EOFError):
-            while True:
-                for command in channel.receive():
-                    inbox.put(command)
-    except Exception:
-        logging.getLogger("headrace.engine").exception("The engine got a message it cannot read")
-        os._exit(1)
-    os._exit(0)
-
-
-def serve(channel: Channel[Command, Report], inbox: SimpleQueue[Command]) -> None:
+def serve(channel: Channel[Command, Report], inbox: SimpleQueue[Command | Failed]) -> None:
     # Imported here, so that torch loads while the listener runs and the front end finds the model.
     from headrace.engine.core import Engine
 
     start = inbox.get()
     assert isinstance(start, Start)
     configure_logging(start.config.log_level)
-    engine = Engine(start.config, Path(start.folder))
+    engine = Engine(start.config, Path(start.folder), alarm=inbox.put)
     channel.send(Ready(engine.capacity, engine.vocab_size, takes_images=engine.takes_images))
     gc.freeze()  # or each full collection would walk all of torch while the device waits
     gc.enable()
@@ -71,12 +57,14 @@ def serve(channel: Channel[Command, Report], inbox: SimpleQueue[Command]) -> Non
                 case Abort(ids):
                     for request_id in ids:
                         engine.abort(request_id)
+                case Failed(message):
+                    raise EngineError(message)
 
 
 def main() -> None:
     gc.disable()  # start-up makes many objects and next to no garbage
     channel = Channel[Command, Report](socket.socket(fileno=int(sys.argv[1])), Command)
-    inbox = SimpleQueue[Command]()
+    inbox = SimpleQueue[Command | Failed]()
     threading.Thread(target=listen, args=(channel, inbox), daemon=True).start()
     try:
         serve(channel, inbox)

@@ -1,14 +1,13 @@
 """The front end's handle on an engine process."""
 
 import logging
-import signal
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
 from headrace.config.engine import EngineConfig
 from headrace.engine.channel import Channel
-from headrace.engine.child import Child
+from headrace.engine.child import ENVIRONMENT, Child, describe_exit
 from headrace.errors import EngineError, StartupError
 from headrace.protocol.messages import (
     Command,
@@ -22,10 +21,6 @@ from headrace.protocol.messages import (
 )
 
 logger = logging.getLogger(__name__)
-
-# Defaults that must be set before torch loads. OpenMP's idle threads would spin for milliseconds,
-# which makes a step five times slower beside one busy process.
-ENVIRONMENT = {"GOMP_SPINCOUNT": "10000"}
 
 
 class EngineClient:
@@ -106,16 +101,9 @@ class EngineClient:
         try:
             reports = self._channel.receive()
         except EOFError:
-            reports = [Failed(_describe_exit(self._child.process.wait()))]
+            reports = [Failed(describe_exit("The engine process", self._child.process.wait()))]
         for report in reports:
             if isinstance(report, Failed):
                 self.failure = self.failure or report.message
                 raise EngineError(self.failure)
         return reports
-
-
-def _describe_exit(status: int) -> str:
-    if status >= 0:
-        return f"The engine process exited with status {status}. Its log says why."
-    hint = " The system may have run out of memory." if -status == signal.SIGKILL else ""
-    return f"The engine process was ended by a signal ({signal.strsignal(-status)}).{hint}"

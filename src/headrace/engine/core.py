@@ -3,6 +3,7 @@
 import logging
 import time
 from collections import deque
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -10,10 +11,9 @@ from msgspec.structs import replace
 
 from headrace.config.engine import EngineConfig
 from headrace.engine.grammar.constraints import Constraints
-from headrace.errors import StartupError
-from headrace.models.loader import load_model
-from headrace.plugin.assembly import assemble
-from headrace.protocol.messages import Load, Vocabulary
+from headrace.engine.loading import load_runner
+from headrace.engine.ranks.executor import Executor
+from headrace.protocol.messages import Failed, Load, Vocabulary
 from headrace.protocol.request import Request, Update
 from headrace.runner.runner import PendingStep, Runner
 from headrace.scheduling.scheduler import Scheduler
@@ -24,36 +24,30 @@ logger = logging.getLogger(__name__)
 class Engine:
     """Joins a scheduler to a runner. `add` takes requests, and `step` moves them along."""
 
-    @torch.inference_mode()
-    def __init__(self, config: EngineConfig, folder: Path) -> None:
+    def __init__(
+        self, config: EngineConfig, folder: Path, alarm: Callable[[Failed], None] | None = None
+    ) -> None:
+        """`alarm` is called, on another thread, if a rank of a split model fails."""
         started = time.perf_counter()
-        config, platform, extensions = assemble(config)
-        try:
-            model = load_model(config, folder, platform, extensions)
-            self._runner = Runner(config, platform, model)
-        except torch.OutOfMemoryError:
-            raise StartupError(
-                f"The model does not fit ({platform.description}). Lower max_num_batched_tokens, "
-                f"max_num_seqs or max_model_len, use a smaller model, or {platform.memory_remedy}."
-            ) from None
-        self.capacity = self._runner.capacity
-        self.vocab_size = model.module.vocab_size
-        self.takes_images = model.module.takes_images
+        self._runner: Runner | Executor
+        self._stages = config.pipeline_parallel_size
+        apart = config.distributed_executor_backend or config.enable_expert_parallel
+        if apart or config.tensor_parallel_size * self._stages > 1:
+            self._runner = Executor(config, folder, alarm)
+            loaded = self._runner.loaded
+        else:
+            self._runner, loaded = load_runner(config, folder)
+        self.capacity = loaded.ready.capacity
+        self.vocab_size = loaded.ready.vocab_size
+        self.takes_images = loaded.ready.takes_images
         self.scheduler = Scheduler(self.capacity, config.enable_prefix_caching)
 
-        overlap = (
-            platform.runs_ahead if config.async_scheduling is None else config.async_scheduling
-        )
-        self._depth = 2 if overlap else 1
+        overlap = loaded.runs_ahead if config.async_scheduling is None else config.async_scheduling
+        self._depth = self._stages + overlap
         self._in_flight: deque[PendingStep] = deque()
         self._constraints: Constraints | None = None
-        logger.info(
-            "Loaded %s in %.1f s (%s; %s)",
-            config.model,
-            time.perf_counter() - started,
-            platform.description,
-            str(model.dtype).removeprefix("torch."),
-        )
+        elapsed = time.perf_counter() - started
+        logger.info("Loaded %s in %.1f s (%s)", config.model, elapsed, loaded.description)
 
     @property
     def idle(self) -> bool:
@@ -101,7 +95,8 @@ class Engine:
         if plan := self.scheduler.plan():
             sample, masks = self._runner.launch(plan), None
             if plan.constrained:
-                constraints.follow(updates := self._confirm())
+                if self._stages == 1:  # a pipeline plans no row before its token is confirmed
+                    constraints.follow(updates := self._confirm())
                 masks = constraints.masks(plan)  # while the device runs the forward pass
             self._in_flight.append(sample(masks))
         if not plan or len(self._in_flight) == self._depth:

@@ -1,15 +1,15 @@
 """What a layer is built from."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol, Self, runtime_checkable
 
 import torch
 from torch import Tensor, nn
 
-from headrace.errors import StartupError
 from headrace.ops.contracts import Ops
 from headrace.ops.layouts import Matrix
+from headrace.ops.mesh import Shard, Stage
 
 Index = tuple[slice, ...]
 
@@ -36,23 +36,6 @@ class QuantizedSource(WeightSource, Protocol):
 
 
 @dataclass(frozen=True)
-class Shard:
-    """This process's place among those that split each layer."""
-
-    rank: int = 0
-    size: int = 1
-    all_reduce: Callable[[Tensor], Tensor] = lambda x: x
-
-    def part(self, units: int, width: int = 1) -> slice:
-        """This rank's share of `units` things of `width`, replicated if fewer than the ranks."""
-        if max(units, self.size) % min(units, self.size):
-            raise StartupError(f"{units} heads or columns cannot be split among {self.size} ranks.")
-        share = max(1, units // self.size)
-        first = self.rank * units // self.size
-        return slice(first * width, (first + share) * width)
-
-
-@dataclass(frozen=True)
 class Build:
     """The ops and weights for one part of a model. `build / "mlp"` is that of its child "mlp"."""
 
@@ -62,6 +45,7 @@ class Build:
     shard: Shard = field(default_factory=Shard)
     prefix: str = ""
     layers: Mapping[type["Layer"], type["Layer"]] = field(default_factory=dict)
+    stage: Stage = field(default_factory=Stage)
 
     def __truediv__(self, name: str | int) -> "Build":
         return replace(self, prefix=f"{self.prefix}{name}.")

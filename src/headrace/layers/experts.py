@@ -1,4 +1,4 @@
-"""Routed experts. Ranks split every expert by its inner width, and each routes every token."""
+"""Routed experts. Ranks hold a part of each or some of them, and all route every token."""
 
 import logging
 from typing import Any, NamedTuple
@@ -10,6 +10,7 @@ from headrace.layers.build import Build, QuantizedSource
 from headrace.ops.contracts import Ops
 from headrace.ops.experts import ExpertWeights, Routes
 from headrace.ops.layouts import Matrix, stack, unpack
+from headrace.ops.mesh import Shard
 from headrace.ops.quantized import QuantizedExperts
 
 logger = logging.getLogger(__name__)
@@ -26,8 +27,12 @@ class QuantizedStacks(NamedTuple):
 class Experts(nn.Module):
     """Gives this rank's part of the sum. Native and rewired models both use it."""
 
-    def __init__(self, ops: Ops, weights: ExpertWeights | QuantizedStacks) -> None:
+    def __init__(
+        self, ops: Ops, weights: ExpertWeights | QuantizedStacks, places: Tensor | None = None
+    ) -> None:
+        """`places` is that of `expert_places`."""
         super().__init__()
+        self._places = places
         self.ops, self.quantized = ops, isinstance(weights, QuantizedStacks)
         if isinstance(weights, QuantizedStacks):
             self.weights = ops.pack_quantized_experts(*weights)
@@ -35,8 +40,20 @@ class Experts(nn.Module):
             self.weights = ops.pack_experts(weights)
 
     def forward(self, x: Tensor, routes: Routes, shared: Tensor | None = None) -> Tensor:
+        if self._places is not None:
+            routes = routes._replace(experts=self._places[routes.experts])
         run = self.ops.run_quantized_experts if self.quantized else self.ops.run_experts
         return run(x, routes, self.weights, shared)
+
+
+def expert_places(shard: Shard, count: int, device: torch.device) -> Tensor | None:
+    """If a rank holds some experts, the place of each among those. The rest are past the last."""
+    if not shard.whole_experts:
+        return None
+    held, _ = shard.of_experts(count, 1)
+    places = torch.full((count + 1,), held.stop - held.start, dtype=torch.int32, device=device)
+    places[held] = torch.arange(held.stop - held.start)
+    return places
 
 
 def read_experts(
@@ -48,11 +65,12 @@ def read_experts(
         return _read_quantized(build, names, count, hidden, inner)
     if names:
         return _stack(build, names, count, hidden, inner)
-    whole, part = slice(None), build.shard.part(inner)
-    runs = [part, slice(inner + part.start, inner + part.stop)] if build.shard.size > 1 else [whole]
-    halves = [build.read("gate_up_proj", count, 2 * inner, hidden, index=(whole, r)) for r in runs]
+    whole, (held, part) = slice(None), build.shard.of_experts(count, inner)
+    cut = part.stop - part.start < inner
+    runs = [part, slice(inner + part.start, inner + part.stop)] if cut else [whole]
+    halves = [build.read("gate_up_proj", count, 2 * inner, hidden, index=(held, r)) for r in runs]
     gate_up = torch.cat(halves, dim=1) if len(halves) > 1 else halves[0]
-    down = build.read("down_proj", count, hidden, inner, index=(whole, whole, part))
+    down = build.read("down_proj", count, hidden, inner, index=(held, whole, part))
     return ExpertWeights(gate_up, down)
 
 
@@ -60,9 +78,10 @@ def _stack(
     build: Build, names: tuple[str, str, str], count: int, hidden: int, inner: int
 ) -> ExpertWeights:
     """Each expert goes straight to its place, so a layer is never held twice."""
-    part = build.shard.part(inner)
+    held, part = build.shard.of_experts(count, inner)
+    count = held.stop - held.start
     for expert in range(count):
-        gate, up, down = (build / expert / name for name in names)
+        gate, up, down = (build / (held.start + expert) / name for name in names)
         matrix = down.read("weight", hidden, inner, index=(slice(None), part))
         if expert == 0:
             width = matrix.shape[1]
@@ -77,10 +96,11 @@ def _stack(
 def _read_quantized(
     build: Build, names: tuple[str, str, str] | None, count: int, hidden: int, inner: int
 ) -> ExpertWeights | QuantizedStacks:
-    whole, part = slice(None), build.shard.part(inner)
+    whole, (held, part) = slice(None), build.shard.of_experts(count, inner)
+    experts = range(count)[held]
 
     def one_by_one(name: str, shape: tuple[int, int], index: tuple[slice, ...]) -> Matrix:
-        each = [build.read_matrix(f"{e}.{name}.weight", *shape, index=index) for e in range(count)]
+        each = [build.read_matrix(f"{e}.{name}.weight", *shape, index=index) for e in experts]
         return stack(each) or torch.stack([unpack(matrix, build.dtype) for matrix in each])
 
     stacks: list[Any]
@@ -89,10 +109,10 @@ def _read_quantized(
         stacks.append(one_by_one(names[2], (hidden, inner), (whole, part)))
     else:
         stacks = [
-            build.read_matrix("gate_up_proj", count, 2 * inner, hidden, index=(whole, rows))
+            build.read_matrix("gate_up_proj", count, 2 * inner, hidden, index=(held, rows))
             for rows in (part, slice(inner + part.start, inner + part.stop))
         ]
-        stacks += [build.read_matrix("down_proj", count, hidden, inner, index=(whole, whole, part))]
+        stacks += [build.read_matrix("down_proj", count, hidden, inner, index=(held, whole, part))]
     if not any(isinstance(each, Tensor) for each in stacks):
         return QuantizedStacks(QuantizedExperts(*stacks), build.dtype)
     logger.info("%s are held unpacked: not all are quantized, or not alike", build.prefix[:-1])

@@ -4,7 +4,7 @@ from torch import Tensor, nn
 
 from headrace.layers.attention import PagedAttention
 from headrace.layers.build import Build
-from headrace.layers.embedding import row_reader
+from headrace.layers.embedding import SplitHead, VocabularyPart, split_reader
 from headrace.layers.latent import LatentAttention
 from headrace.layers.linear import ColumnLinear, Linear, Projection, RowLinear
 from headrace.layers.norm import RMSNorm
@@ -86,25 +86,42 @@ class Decoder(Model):
         source = EMBEDDING
         if spec.tie_word_embeddings and EMBEDDING not in build.weights and HEAD in build.weights:
             source = HEAD  # a tied pair is stored once, under either name
-        self.embedding = build.read_matrix(source, *shape)
-        self.embed = row_reader(build, self.embedding)
+        self.stage = stage = build.stage
+        part = VocabularyPart(build.shard, spec.vocab_size)
+        tied = spec.tie_word_embeddings
+        if stage.first or (stage.last and tied):
+            self.embedding = build.read_matrix(source, *shape, index=(part.rows,))
+            self.embed = split_reader(build, self.embedding, part)
         self.blocks = nn.ModuleList(
             Block(build / "model.layers" / layer, spec, rope, layer)
-            for layer in range(spec.num_hidden_layers)
+            for layer in stage.layers(spec.num_hidden_layers)
         )
+        if not stage.first:
+            self._blank = build.read("model.norm.weight", spec.hidden_size)  # for its type
+        if not stage.last:
+            self.head = nn.Identity()
+            return
         self.norm = RMSNorm(build / "model.norm", spec.hidden_size, spec.rms_norm_eps)
-        head = self.embedding
-        if not spec.tie_word_embeddings or HEAD in build.weights:
-            # As in transformers, a stored head wins over the config's word that it is tied.
-            stored = build.read_matrix(HEAD, *shape)
-            same = isinstance(stored, Tensor) and isinstance(head, Tensor) and stored.equal(head)
-            head = head if same else stored
-        self.head = Linear(build, head)
+        # As in transformers, a stored head wins over the config's word that it is tied.
+        stored = not tied or HEAD in build.weights
+        head = build.read_matrix(HEAD, *shape, index=(part.rows,)) if stored else self.embedding
+        if stored and tied and isinstance(head, Tensor) and isinstance(self.embedding, Tensor):
+            head = self.embedding if head.equal(self.embedding) else head
+        linear = Linear(build, head)
+        self.head = linear if build.shard.size == 1 else SplitHead(linear, part)
 
     def forward(self, batch: Batch, keep: Tensor | None) -> Tensor:
-        x, residual = self.embed(batch.token_ids), None
+        stage, residual = self.stage, None
+        if stage.first:
+            x = self.embed(batch.token_ids)
+        else:
+            x = stage.receive(self._blank.new_empty(len(batch.token_ids), self.hidden_size))
         *body, last = self.blocks
         for block in body:
             x, residual = block(x, residual, batch)
+        if not stage.last:
+            x, residual = last(x, residual, batch)
+            stage.send(x + residual)
+            return x if keep is None else x[: len(keep)]  # only the shape is of use
         # Once their keys and values are stored, nothing more is needed of the other tokens.
         return self.norm(*last(x, residual, batch, keep))[0]

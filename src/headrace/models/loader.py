@@ -1,7 +1,7 @@
 """From settings and a folder to a model on the device."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -21,6 +21,7 @@ from headrace.models.pooling.recipe import read_recipe
 from headrace.models.sizing import cache_dtype, choose_length
 from headrace.models.speech.spec import is_speech, read_speech
 from headrace.models.speech.whisper import Whisper
+from headrace.models.splitting import cache_share, check_native, refuse_split
 from headrace.models.weights import Weights
 from headrace.platforms.base import Platform
 
@@ -52,26 +53,32 @@ def load_model(
     stored = read_model_config(folder, {})
     raw = stored | config.hf_overrides
     dtype = choose_dtype(config, raw, platform)
+    mesh = platform.mesh
     if recipe := read_recipe(config, folder):
+        refuse_split(mesh, "A pooling model")
         loader = Loader(config, folder, platform, extensions, recipe, dtype)
         pooling, max_length = loader.load()
         return LoadedModel(pooling, loader.dtype, max_length)
     weights = Weights(config, folder, dtype)
     make: Callable[[Build], Model]
     if config.model_impl != "transformers" and (added := for_architecture(extensions.models, raw)):
+        refuse_split(mesh, "A plugin's model")
         max_length = choose_length(config, platform, stated_context(config, raw), 0, 0)
         make, depth = (lambda build: added(build, raw, max_length)), None
     elif is_speech(raw):
+        refuse_split(mesh, "A speech model")
         if not weights.plain:
             raise StartupError("quantization does not work with speech models. Use a plain one.")
         shape, tokens = read_speech(config, folder)
         max_length = choose_length(config, platform, shape.max_target_positions, 0, 0)
         make, depth = (lambda build: Whisper(build, shape, tokens, platform, max_length)), None
     elif spec := _native_spec(config, stored, required=weights.gguf is not None):
+        check_native(mesh, spec)
         per_token = spec.cache_elements_per_token * cache_dtype(config, dtype).itemsize
-        sizes = weights.least_bytes(spec), per_token
+        sizes = weights.least_bytes(spec) // mesh.ranks, cache_share(mesh, spec, per_token)
         max_length = choose_length(config, platform, spec.context_length, *sizes)
-        flat = for_architecture(extensions.flat_models, raw) if weights.plain else None
+        whole = weights.plain and mesh.ranks == 1
+        flat = for_architecture(extensions.flat_models, raw) if whole else None
         decoder = partial(FlatDecoder, flat=flat) if flat else partial(Decoder)
         make, depth = (lambda build: decoder(build, spec, max_length)), spec.num_hidden_layers
     else:
@@ -80,10 +87,12 @@ def load_model(
         rewired = load_rewired(config, folder, platform, dtype, weights.quantization)
         return LoadedModel(rewired, dtype, rewired.max_length)
 
-    with weights.open(platform.device, depth) as source:
-        model = make(Build(platform.ops, source, platform.device, layers=extensions.layers))
+    with weights.open(platform.device, depth, mesh) as source:
+        build = Build(platform.ops, source, platform.device, mesh.shard, stage=mesh.stage)
+        model = make(replace(build, layers=extensions.layers))
     if isinstance(model, Decoder):
-        model.grouped = not extensions.layers  # a plugin's layer may know only one page table
+        # A plugin's layer may know only one page table, and stages would differ in their groups.
+        model.grouped = not extensions.layers and mesh.stage.count == 1
     return LoadedModel(model, dtype, max_length)
 
 

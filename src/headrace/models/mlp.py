@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from headrace.config.engine import Positive
 from headrace.layers.build import Build
-from headrace.layers.experts import Experts, read_experts
+from headrace.layers.experts import Experts, expert_places, read_experts
 from headrace.layers.linear import GatedLinear, Linear, Projection, RowLinear
 from headrace.ops.experts import Router, Routing
 
@@ -83,7 +83,8 @@ class Mixture(nn.Module):
             correction = build.read("gate.e_score_correction_bias", count, dtype=torch.float32)
         matrix = build.read("gate.weight", count, hidden)
         self.router = Router(spec.routing, matrix, correction=correction)
-        self.experts = Experts(build.ops, read_experts(build / "experts", count, hidden, inner))
+        weights = read_experts(build / "experts", count, hidden, inner)
+        self.experts = Experts(build.ops, weights, expert_places(build.shard, count, build.device))
 
         self.shared = self.shared_gate = None
         # The ranks' parts of the shared experts are summed along with those of the routed ones.

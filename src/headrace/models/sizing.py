@@ -42,4 +42,4 @@ def choose_length(
             f"the weights leave {describe_bytes(free - weights)}. Lower it, or leave it out to "
             "take the longest that fits."
         )
-    return wanted or min(context, room)
+    return wanted or platform.mesh.least(min(context, room))

@@ -15,6 +15,7 @@ from headrace.models.families import DecoderSpec
 from headrace.models.gguf.folder import read_manifest, refuse_changed
 from headrace.models.gguf.weights import GGUFWeights
 from headrace.models.quantization import leftovers, quantized, read_quantization, weight_bytes
+from headrace.ops.mesh import Mesh
 
 
 class Weights:
@@ -35,8 +36,8 @@ class Weights:
         return weight_bytes(self.quantization, spec.parameters, tables, self._dtype)
 
     @contextmanager
-    def open(self, device: torch.device, depth: int | None) -> Iterator[WeightSource]:
-        """Every tensor must have been read by the end, but those of layers past `depth`."""
+    def open(self, device: torch.device, depth: int | None, mesh: Mesh) -> Iterator[WeightSource]:
+        """Some rank must have read every tensor by the end, but those of layers past `depth`."""
         config, dtype = self._config, self._dtype
         progress = config.log_level in ("debug", "info")
         if config.load_format == "dummy":
@@ -45,17 +46,17 @@ class Weights:
             refuse_changed(self._folder, self.gguf)
             with closing(GGUFWeights(self.gguf, dtype, device, progress)) as blocks:
                 yield blocks
-            _refuse_leftovers(blocks.unread, depth)
+            _refuse_leftovers(blocks.unread, depth, mesh)
         else:
             paths = find_weights(config, self._folder, progress)
             with closing(Checkpoint(paths, dtype, device, progress)) as checkpoint:
                 yield (source := quantized(checkpoint, self.quantization, dtype))
-                _refuse_leftovers(leftovers(checkpoint, source), depth)
+                _refuse_leftovers(leftovers(checkpoint, source), depth, mesh)
 
 
-def _refuse_leftovers(names: set[str], depth: int | None) -> None:
+def _refuse_leftovers(names: set[str], depth: int | None, mesh: Mesh) -> None:
     """A tensor that nothing read would mean wrong answers, given in silence."""
-    for name in sorted(names):
+    for name in sorted(set.intersection(*mesh.exchange(names, set[str]))):
         layer = re.match(r"model\.layers\.(\d+)\.", name)
         cut_off = layer is not None and depth is not None and int(layer[1]) >= depth
         if not cut_off and not name.endswith("rotary_emb.inv_freq"):

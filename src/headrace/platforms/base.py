@@ -10,6 +10,7 @@ from torch import Tensor
 
 from headrace.config.engine import EngineConfig
 from headrace.ops.contracts import Ops
+from headrace.ops.mesh import Mesh
 
 
 class Platform(ABC):
@@ -35,6 +36,8 @@ class Platform(ABC):
     """Its backend for `torch.compile`."""
     compiled_only = False
     """It cannot run a model eagerly, so `compile` is always on."""
+    mesh = Mesh()
+    """Its collectives, if it is one of several that split a model."""
     memory_remedy: str
     """What a user can do to give the engine more memory, as the end of a sentence."""
 

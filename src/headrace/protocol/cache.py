@@ -76,3 +76,4 @@ class Capacity(Struct, frozen=True):
     groups: tuple[Group, ...] = (Group(),)
     saved_states: int = 0  # if there are any, a request may resume only where one was saved
     whole_prompts: bool = False  # an encoder's: each is computed in one step
+    stages: int = 1  # of a pipeline

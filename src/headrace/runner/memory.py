@@ -54,7 +54,9 @@ def choose_limits(config: EngineConfig, platform: Platform, model: LoadedModel) 
     savable = config.enable_prefix_caching and model.module.request_state is None
     if savable and (size := state_bytes(model.module.stateful_layers())):
         saved = min(int(platform.free_memory() * SAVED_SHARE) // size, SAVED_PER_SLOT * slots + 8)
-    return Limits(slots, tokens, saved)
+    mesh = platform.mesh  # a stage with no recurrent layers has no say in the saved states
+    saved = min(filter(None, mesh.exchange(saved, int)), default=0)
+    return Limits(mesh.least(slots), mesh.least(tokens), saved)
 
 
 def _count_slots(config: EngineConfig, platform: Platform, model: Model, tokens: int) -> int:
@@ -124,6 +126,7 @@ def plan_capacity(
     state = module.request_state or RequestState(0)
     # State that grows is charged to the pages, so those of such a model are all kept.
     groups = layout.groups if not state.bytes_per_token else (Group(),) * len(layout.groups)
+    groups = platform.mesh.alike(groups, tuple[Group, ...], otherwise=(Group(),))
     per_token = layout.elements_per_token * cache_dtype(config, model.dtype).itemsize
     page_bytes = max(1, page_size * (per_token + math.ceil(state.bytes_per_token / len(groups))))
 
@@ -147,6 +150,7 @@ def plan_capacity(
     # Pages beyond what every slot could hold at once still serve the prefix cache, up to a point.
     addressable = 2**31 // (page_size * max(layout.strides)) - 1
     pages = min(budget // page_bytes, 4 * limits.slots * pages_per_request, addressable)
+    pages = platform.mesh.least(pages)
     longest = bisect.bisect_right(range(1, model.max_length + 1), pages, key=pages_for)
     if longest < 1:
         raise StartupError(
@@ -173,4 +177,5 @@ def plan_capacity(
         groups=() if module.whole_prompts and not module.attention_layers() else groups,
         saved_states=limits.saved_states,
         whole_prompts=module.whole_prompts,
+        stages=platform.mesh.stage.count,
     )  # fmt: skip

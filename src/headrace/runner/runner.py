@@ -122,12 +122,20 @@ class Runner:
             self._platform.ops.advance(self._state.table, slots, query_starts, slots * 0)
             pending = pool(self._platform, self._model, hidden, plan, self._requests)
             return lambda masks: pending
+        if not self._platform.mesh.stage.last:  # see `fill_in`
+            self._platform.ops.advance(self._state.table, slots, query_starts, slots * 0)
+            return lambda masks: lambda: StepResult([])
         prompt_scores: PendingScores = dict
         if plan.scorings:
             prompt_scores = self._scorer.score_prompts(hidden, plan)
             hidden = hidden[query_starts[1:] - 1]
         logits = self._head(hidden)
         return partial(self._sample, plan, slots, query_starts, logits, prompt_scores, failures)
+
+    def fill_in(self, sampled: list[tuple[int, int, int]]) -> None:
+        """Tell a pipeline's early stage the (slot, position, token)s that the last has drawn."""
+        if sampled and not self._platform.mesh.stage.last:
+            self._state.write_tokens(sampled)
 
     def _admit(self, admissions: list[Admission]) -> dict[int, str]:
         """Returns, by slot, why the model could not take up a request's items."""

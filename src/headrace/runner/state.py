@@ -54,6 +54,9 @@ class SlotState:
         if plan.grants:
             self._write(self._pages.flatten(0, 1), map(self._entries, plan.grants))
 
+    def write_tokens(self, tokens: list[tuple[int, int, int]]) -> None:
+        self._write(self.table.tokens, ((slot, at, [max(0, token)]) for slot, at, token in tokens))
+
     def _entries(self, grant: PageGrant) -> tuple[int, int, list[int]]:
         row, stride = grant.group * self._pages.shape[1] + grant.slot, self._strides[grant.group]
         return row, grant.first, [page * stride for page in grant.pages]

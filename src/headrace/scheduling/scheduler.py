@@ -60,12 +60,20 @@ class Scheduler:
         plan, rows = StepPlan(), list[Sequence]()
         budget = Budget(self._capacity)
         pages_to_spare = True
+        # In a pipeline each step takes a share of the decoding requests, so every stage has one.
+        stages = self._capacity.stages
+        share = -(-len(self._running) // stages)
 
         for index, sequence in enumerate(self._running):  # preemption shortens it from the end
             # The last token of all is sampled but never computed.
             gap = min(sequence.length, sequence.final_length - 1) - sequence.planned
             if not gap or not budget.tokens:
                 continue
+            if stages > 1 and gap == 1:
+                # The first stage hears of a token only once it is confirmed.
+                if not share or sequence.planned == len(sequence.tokens):
+                    continue
+                share -= 1
             tokens = 1
             if gap > 1 or sequence.unencoded:
                 # A long prompt leaves a token for each request behind it.

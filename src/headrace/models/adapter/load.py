@@ -20,6 +20,7 @@ from headrace.models.adapter.trial import LENGTHS, Trial, own_logits, probe_toke
 from headrace.models.checkpoint import find_weights
 from headrace.models.quantization import plain_folder, weight_bytes
 from headrace.models.sizing import cache_dtype, choose_length
+from headrace.models.splitting import refuse_split
 from headrace.models.vision.model import take_encoder, with_images
 from headrace.platforms.base import Platform
 from headrace.quant.choice import Quantization
@@ -47,6 +48,7 @@ def load_rewired(
         with quietly(progress):
             definition = read_definition(config, folder)
             name = definition.name
+            refuse_split(platform.mesh, name)
             loading = _Loading(config, folder, platform, dtype, definition, quantization)
             model = loading.finish(progress)
     except OURS:

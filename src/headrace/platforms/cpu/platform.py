@@ -47,7 +47,7 @@ class CpuPlatform(Platform):
             with suppress(OSError, ValueError):  # not this version of cgroups, or "max"
                 limit, memory = int(Path(path).read_text()), psutil.Process().memory_info()
                 available = min(available, limit - (memory.rss - memory.shared))
-        return available
+        return available // self.mesh.tenants
 
     def cache_memory(self, rehearse: Callable[[], None], one_request: int) -> int:
         # The machine is shared, so half of what is free stays free, for activations too.
