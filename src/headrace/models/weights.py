@@ -1,8 +1,9 @@
-"""Where a native model's weights come from: safetensors, a GGUF file, or random numbers."""
+"""Where a model's weights come from: safetensors, a GGUF file, or random numbers."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -39,27 +40,46 @@ class Weights:
     def open(self, device: torch.device, depth: int | None, mesh: Mesh) -> Iterator[WeightSource]:
         """Some rank must have read every tensor by the end, but those of layers past `depth`."""
         config, dtype = self._config, self._dtype
-        progress = config.log_level in ("debug", "info")
+        spare = partial(_is_spare, depth)
         if config.load_format == "dummy":
             yield quantized(DummyWeights(dtype, device), self.quantization, dtype)
         elif self.gguf:
             refuse_changed(self._folder, self.gguf)
-            with closing(GGUFWeights(self.gguf, dtype, device, progress)) as blocks:
+            with closing(GGUFWeights(self.gguf, dtype, device, shows_progress(config))) as blocks:
                 yield blocks
-            _refuse_leftovers(blocks.unread, depth, mesh)
+            refuse_leftovers(_unread_by_all(blocks.unread, mesh), spare)
         else:
-            paths = find_weights(config, self._folder, progress)
-            with closing(Checkpoint(paths, dtype, device, progress)) as checkpoint:
+            with open_checkpoint(config, self._folder, dtype, device) as checkpoint:
                 yield (source := quantized(checkpoint, self.quantization, dtype))
-                _refuse_leftovers(leftovers(checkpoint, source), depth, mesh)
+                refuse_leftovers(_unread_by_all(leftovers(checkpoint, source), mesh), spare)
 
 
-def _refuse_leftovers(names: set[str], depth: int | None, mesh: Mesh) -> None:
+def shows_progress(config: EngineConfig) -> bool:
+    return config.log_level in ("debug", "info")
+
+
+def open_checkpoint(
+    config: EngineConfig, folder: Path, dtype: torch.dtype, device: torch.device
+) -> closing[Checkpoint]:
+    """The model's safetensors files, downloaded if need be."""
+    progress = shows_progress(config)
+    return closing(Checkpoint(find_weights(config, folder, progress), dtype, device, progress))
+
+
+def _unread_by_all(names: set[str], mesh: Mesh) -> set[str]:
+    return set.intersection(*mesh.exchange(names, set[str]))
+
+
+def _is_spare(depth: int | None, name: str) -> bool:
+    layer = re.match(r"model\.layers\.(\d+)\.", name)
+    cut_off = layer is not None and depth is not None and int(layer[1]) >= depth
+    return cut_off or name.endswith("rotary_emb.inv_freq")
+
+
+def refuse_leftovers(names: Iterable[str], is_spare: Callable[[str], object]) -> None:
     """A tensor that nothing read would mean wrong answers, given in silence."""
-    for name in sorted(set.intersection(*mesh.exchange(names, set[str]))):
-        layer = re.match(r"model\.layers\.(\d+)\.", name)
-        cut_off = layer is not None and depth is not None and int(layer[1]) >= depth
-        if not cut_off and not name.endswith("rotary_emb.inv_freq"):
+    for name in sorted(names):
+        if not is_spare(name):
             raise StartupError(
                 f"The checkpoint holds {name}, which its architecture does not use. "
                 "Check that config.json belongs to these weights."

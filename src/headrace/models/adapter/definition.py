@@ -19,10 +19,11 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from headrace.config.engine import EngineConfig
 from headrace.errors import StartupError
 from headrace.models.adapter.overrides import apply_overrides, overrides_rope
-from headrace.models.checkpoint import DUMMY_BOUND
+from headrace.models.checkpoint import DUMMY_BOUND, Checkpoint
 from headrace.models.families import Config
 from headrace.models.files import fetch, read_model_config
 from headrace.models.quantization import without_quantization
+from headrace.quant.sources import MATRICES
 
 logger = logging.getLogger(__name__)
 
@@ -74,10 +75,23 @@ class Definition:
         return model
 
     def load(self, folder: Path, dtype: torch.dtype, device: torch.device) -> Any:
+        """By transformers alone, as a reference should be. `read` is quicker."""
         model, spare = self.assemble(folder, dtype)
         self.warn_of_spare(spare)
         for weight in model.parameters():
             weight.data = weight.data.to(device, copy=True)  # no longer a view of the file
+        return model.to(device)
+
+    def read(self, files: Checkpoint, dtype: torch.dtype, device: torch.device) -> Any:
+        """transformers places views of the files, and those that it leaves alone are then read."""
+        for name in sorted(files.shapes):
+            if name.rpartition(".")[2] in MATRICES:  # or it would cast codes and drop the scales
+                files.check_float(name)
+        views = files.views()
+        model, spare = self.assemble(dict(views), dtype)
+        self.warn_of_spare(spare)
+        for weight in model.parameters():
+            weight.data = files.bring(weight.data)
         return model.to(device)
 
     def assemble(self, source: Path | dict[str, Any], dtype: torch.dtype) -> tuple[Any, list[str]]:

@@ -18,10 +18,11 @@ from headrace.models.adapter.rewire import Route, rewire
 from headrace.models.adapter.routes import ROUTES, find_route, miniature_of, recorded_route, summary
 from headrace.models.adapter.trial import LENGTHS, Trial, own_logits, probe_tokens
 from headrace.models.checkpoint import find_weights
-from headrace.models.quantization import plain_folder, weight_bytes
+from headrace.models.quantization import weight_bytes
 from headrace.models.sizing import cache_dtype, choose_length
 from headrace.models.splitting import refuse_split
 from headrace.models.vision.model import take_encoder, with_images
+from headrace.models.weights import open_checkpoint, shows_progress
 from headrace.platforms.base import Platform
 from headrace.quant.choice import Quantization
 
@@ -42,7 +43,7 @@ def load_rewired(
     quantization: Quantization | None = None,
 ) -> Rewired:
     """Refuses whatever it can before the weights are downloaded."""
-    progress = config.log_level in ("debug", "info")
+    progress = shows_progress(config)
     name = config.model
     try:
         with quietly(progress):
@@ -127,11 +128,11 @@ class _Loading:
         device, ops, packed = platform.device, platform.ops, None
         if self.quantization is not None:
             packed = QuantizedLoading(self.definition, self.quantization, ops, dtype, device)
-            progress = config.log_level in ("debug", "info")
-            original = packed.load(weights, progress) if weights else packed.dummy()
+            original = packed.load(weights, shows_progress(config)) if weights else packed.dummy()
             ops = packed.ops
         elif weights:
-            original = self.definition.load(plain_folder(weights), dtype, device)
+            with open_checkpoint(config, self.folder, dtype, device) as files, quietly():
+                original = self.definition.read(files, dtype, device)
         else:
             original = self.definition.dummy(dtype, device)
         target = Target(ops, device, dtype, platform.page_size, platform.records_graphs)

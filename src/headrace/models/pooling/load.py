@@ -11,7 +11,6 @@ from typing import Any
 import tokenizers
 import torch
 from msgspec import structs
-from safetensors import safe_open
 from torch import Tensor, nn
 
 from headrace.config.checking import refuse_unknown
@@ -19,7 +18,7 @@ from headrace.config.engine import EngineConfig
 from headrace.errors import StartupError
 from headrace.layers.build import Build, WeightSource
 from headrace.models.base import Model
-from headrace.models.checkpoint import Checkpoint, DummyWeights, find_weights
+from headrace.models.checkpoint import Checkpoint, DummyWeights
 from headrace.models.decoder import EMBEDDING, HEAD, Decoder
 from headrace.models.extensions import Extensions
 from headrace.models.families import Config, DecoderSpec, read_spec
@@ -30,6 +29,7 @@ from headrace.models.pooling.heads import DenseModule, Difference, Stage, build_
 from headrace.models.pooling.model import PoolingModel
 from headrace.models.pooling.recipe import DECODERS, ENTRIES, Recipe
 from headrace.models.sizing import choose_length
+from headrace.models.weights import open_checkpoint, refuse_leftovers
 from headrace.platforms.base import Platform
 
 REWARD_HEAD = Stage("score.0", "relu"), Stage("score.2")
@@ -60,6 +60,13 @@ class Respelled:
         stems = [bare, *(bare.replace(new, old) for new, old in OLD_NAMES.items())]
         spellings = (prefix + stem for prefix in (*self.prefixes, "") for stem in stems)
         return next((spelling for spelling in spellings if spelling in self.source), name)
+
+
+def _colbert_width(weights: WeightSource) -> int:
+    """No config says it."""
+    source = weights.source if isinstance(weights, Respelled) else weights
+    shapes = source.shapes if isinstance(source, Checkpoint) else {}
+    return (shapes.get("linear.weight") or (128,))[0]
 
 
 class Loader:
@@ -114,10 +121,7 @@ class Loader:
             context = min(context, recipe.max_length or context)
         cache = spec.cache_elements_per_token if isinstance(spec, DecoderSpec) else 0
         length = choose_length(config, platform, context, spec.parameters * size, cache * size)
-        progress = config.log_level in ("debug", "info")
-        with self._weights(
-            partial(find_weights, config, self._folder, progress), progress
-        ) as build:
+        with self._weights(partial(open_checkpoint, config, self._folder)) as build:
             if isinstance(spec, DecoderSpec):
                 return *self._decoder(build, spec, length), length
             return *self._encoder(build, spec, length), length
@@ -173,7 +177,7 @@ class Loader:
             return []
         outputs = len(self._recipe.labels)
         if self._recipe.head == "colbert":
-            stages, outputs = (Stage("linear"),), self._colbert_width()
+            stages, outputs = (Stage("linear"),), _colbert_width(build.weights)
         name = f"{stages[-1].name}.weight"
         if self._config.load_format != "dummy" and name not in build.weights:
             raise StartupError(
@@ -181,15 +185,6 @@ class Loader:
                 f"{self._recipe.tasks[0]}. Set convert to embed, or use a model that has one."
             )
         return build_head(build, stages, hidden, outputs)
-
-    def _colbert_width(self) -> int:
-        """No config says it."""
-        if self._config.load_format != "dummy":
-            for path in find_weights(self._config, self._folder, False):
-                with safe_open(path, framework="pt") as file:
-                    if "linear.weight" in file.keys():  # noqa: SIM118
-                        return int(file.get_slice("linear.weight").get_shape()[0])
-        return 128
 
     def _judging_tokens(self, vocab_size: int) -> list[int]:
         words, config = self._raw["classifier_from_token"], self._config
@@ -214,11 +209,13 @@ class Loader:
                     f"{dense.path} takes {dense.in_features} numbers, and is given {width}. "
                     "Check modules.json and pooler_config."
                 )
-            with self._weights(partial(self._dense_file, dense.path), False) as build:
+            with self._weights(partial(self._open_dense, dense.path)) as build:
                 yield DenseModule(build, dense)
             width = dense.out_features
 
-    def _dense_file(self, place: str) -> list[Path]:
+    def _open_dense(
+        self, place: str, dtype: torch.dtype, device: torch.device
+    ) -> closing[Checkpoint]:
         name, config = f"{place}/model.safetensors", self._config
         path = self._folder / name
         if not path.exists():
@@ -228,19 +225,16 @@ class Loader:
                 f"{config.model} has no {name}. Only safetensors weights are read: "
                 "sentence-transformers writes them when it saves the model again."
             )
-        return [path]
+        return closing(Checkpoint([path], dtype, device, progress=False))
 
     @contextmanager
-    def _weights(self, find: Callable[[], list[Path]], progress: bool) -> Iterator[Build]:
+    def _weights(
+        self, files: Callable[[torch.dtype, torch.device], closing[Checkpoint]]
+    ) -> Iterator[Build]:
         ops, device = self._platform.ops, self._platform.device
         if self._config.load_format == "dummy":
             yield Build(ops, DummyWeights(self.dtype, device), device, layers=self._layers)
             return
-        with closing(Checkpoint(find(), self.dtype, device, progress)) as weights:
+        with files(self.dtype, device) as weights:
             yield Build(ops, weights, device, layers=self._layers)
-        for name in sorted(weights.unread):
-            if not SPARE.fullmatch(name):  # it would mean wrong answers, given in silence
-                raise StartupError(
-                    f"The checkpoint holds {name}, which its architecture does not use. "
-                    "Check that config.json belongs to these weights."
-                )
+        refuse_leftovers(weights.unread, SPARE.fullmatch)
