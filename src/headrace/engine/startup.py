@@ -46,7 +46,9 @@ def start(
         return partial(run, settings, stand_in, load(settings, stand_in))
 
     # torch.compile has workers of its own, and ranks would have to agree on whether to rehearse.
-    rehearses = not config.compile and config.tensor_parallel_size == 1
+    rehearses = (
+        not config.compile and config.tensor_parallel_size * config.pipeline_parallel_size == 1
+    )
     compiler = compiler_for(platform)
     with (
         phase("weights and kernels"),
