@@ -7,7 +7,7 @@ INSTALL := $(BIN)/python -m pip install --constraint constraints.txt $(PIP_FLAGS
 # The tests start hundreds of processes, and each would compile what it imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: serve test lint cross-compile docs models sanitize
+.PHONY: serve test lint cross-compile docs models sanitize sanitize-gpu
 
 serve: .venv/installed
 	exec $(BIN)/headrace serve $(MODEL) $(ARGS)
@@ -34,6 +34,9 @@ sanitize: .venv/installed-dev
 	CC="gcc -fsanitize=address" ASAN_OPTIONS=detect_leaks=0 \
 	LD_PRELOAD="$$(gcc -print-file-name=libasan.so) $$(gcc -print-file-name=libstdc++.so)" \
 	$(BIN)/pytest tests/platforms/cpu --deselect tests/platforms/cpu/test_build.py $(ARGS)
+
+sanitize-gpu: .venv/installed-dev
+	$(BIN)/python -m tests.platforms.gpu.sanitize $(ARGS)
 
 $(BIN)/pip:
 	$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Headrace needs Python 3.11 or newer. Name one: make PYTHON=python3.12")'

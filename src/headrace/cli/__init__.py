@@ -15,10 +15,12 @@ COMMANDS = {
     "chat": "chat in the terminal, with a server or with a model",
     "run-batch": "answer a file of requests in OpenAI's batch format",
     "bench": "measure throughput and latency, of a server or of a model",
+    "build-kernels": "compile a model's kernels into the cache, ahead of its first start",
     "verify": "compare a model, as it runs on this device, with transformers",
     "selftest": "check every op and a tiny model on this device against the references",
     "env": "print what a bug report needs",
 }
+ALIASES = {"download-kernels": "build-kernels"}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -31,8 +33,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--version", action="version", version=f"headrace {__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", title="commands")
     for name, summary in COMMANDS.items():
-        commands.add_parser(name, help=summary)
+        aliases = [alias for alias in ALIASES if ALIASES[alias] == name]
+        commands.add_parser(name, help=summary, aliases=aliases)
     command = parser.parse_args(arguments[:1] or ["--help"]).command
+    command = ALIASES.get(command, command)
 
     try:
         import_module("headrace.cli." + command.replace("-", "_")).run(arguments[1:])

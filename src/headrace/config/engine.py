@@ -99,5 +99,7 @@ class EngineConfig:
 
     seed: int | None = None
     """Seeds the requests that bring no seed of their own."""
+    profiler_config: dict[str, Any] = field(default_factory=dict)
+    """A JSON object such as {"torch_profiler_dir": "traces"}, to trace the first steps."""
     log_level: Literal["debug", "info", "warning", "error"] = "info"
     """Progress bars show at info and below."""

@@ -6,6 +6,7 @@ import os
 import socket
 import sys
 import threading
+from functools import partial
 from pathlib import Path
 from queue import SimpleQueue
 
@@ -29,18 +30,21 @@ from headrace.protocol.messages import (
 def serve(channel: Channel[Command, Report], inbox: SimpleQueue[Command | Failed]) -> None:
     # Imported here, so that torch loads while the listener runs and the front end finds the model.
     from headrace.engine.core import Engine
+    from headrace.engine.profiling import Profile
 
     start = inbox.get()
     assert isinstance(start, Start)
     configure_logging(start.config.log_level)
+    profile = Profile(start.config.profiler_config) if start.config.profiler_config else None
     engine = Engine(start.config, Path(start.folder), alarm=inbox.put)
+    step = partial(profile.step, engine) if profile else engine.step
     channel.send(Ready(engine.capacity, engine.vocab_size, takes_images=engine.takes_images))
     gc.freeze()  # or each full collection would walk all of torch while the device waits
     gc.enable()
 
     reported = Load()
     while True:
-        updates = engine.step()
+        updates = step()
         load = engine.load
         if updates or load != reported:
             channel.send(Progress(updates, load))

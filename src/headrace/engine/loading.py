@@ -7,8 +7,9 @@ import torch
 from msgspec import Struct
 
 from headrace.config.engine import EngineConfig
+from headrace.engine.startup import phase, start
 from headrace.errors import StartupError
-from headrace.models.loader import load_model
+from headrace.models.loader import LoadedModel, load_model
 from headrace.platforms.base import Platform
 from headrace.platforms.devices import take_device
 from headrace.plugin.assembly import assemble
@@ -29,12 +30,16 @@ def load_runner(
     config: EngineConfig, folder: Path, join: Callable[[Platform], None] = lambda platform: None
 ) -> tuple[Runner, Loaded]:
     """`join` makes the platform one of several ranks."""
-    take_device(config)
-    config, platform, extensions = assemble(config)
-    join(platform)
+    with phase("device"):
+        take_device(config)
+        config, platform, extensions = assemble(config)
+        join(platform)
+
+    def load(config: EngineConfig, platform: Platform) -> LoadedModel:
+        return load_model(config, folder, platform, extensions)
+
     try:
-        model = load_model(config, folder, platform, extensions)
-        runner = Runner(config, platform, model)
+        model, runner = start(config, folder, platform, load, Runner)
     except torch.OutOfMemoryError:
         raise StartupError(
             f"The model does not fit ({platform.description}). Lower max_num_batched_tokens, "

@@ -19,7 +19,8 @@ from tests.matching import assert_matches, run, start_engine
 pytestmark = pytest.mark.gpu
 
 SHAPES = Path(__file__).parents[3] / "benchmarks" / "shapes"
-NEEDS_MEMORY = {"qwen3-0.6b": 20 << 30, "llama-3.1-8b": 70 << 30}
+NEEDS_MEMORY = {"qwen3-0.6b": 20 << 30, "llama-3.1-8b": 70 << 30, "qwen3-30b-a3b": 30 << 30}
+CUT = {"qwen3-30b-a3b": {"num_hidden_layers": 4}}
 LENGTHS = (1, 3000, 17, 700, 128, 333)
 NEW_TOKENS, COMPARED = 16, 200
 SETTINGS = {
@@ -41,7 +42,10 @@ class Reference:
 
     def __init__(self, folder, dtype):
         load = transformers.AutoModelForCausalLM.from_pretrained
-        self.model = load(folder, dtype=dtype).cuda()
+        if dtype == "float32":  # widened on the GPU, which is far quicker
+            self.model = load(folder, dtype="auto").cuda().float()
+        else:
+            self.model = load(folder, dtype=dtype).cuda()
 
     @torch.inference_mode()
     def logprobs(self, answer):
@@ -61,7 +65,7 @@ class Reference:
 
 
 def write_random(shape, folder):
-    config = transformers.AutoConfig.from_pretrained(SHAPES / shape)
+    config = transformers.AutoConfig.from_pretrained(SHAPES / shape, **CUT.get(shape, {}))
     torch.manual_seed(0)
     with torch.device("cuda"), torch.no_grad():
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
@@ -69,7 +73,7 @@ def write_random(shape, folder):
             if weight.ndim == 1:
                 weight.normal_(1, 0.25)
             else:
-                weight.normal_(0, 0.1 if "embed_tokens" in name else weight.shape[1] ** -0.5)
+                weight.normal_(0, 0.1 if "embed_tokens" in name else weight.shape[-1] ** -0.5)
     model.save_pretrained(folder, max_shard_size="4GB")
 
 
@@ -99,11 +103,10 @@ def answers_of(folder, logprobs, **settings):
     return [*answers, alone]
 
 
-def test_bfloat16_error_is_near_that_of_transformers(folder):
-    paths = {
-        name: answers_of(folder, COMPARED, dtype="bfloat16", **settings)
-        for name, settings in PATHS.items()
-    }
+@pytest.mark.parametrize("names", [("tuned", "portable"), ("rewired",)], ids=["native", "rewired"])
+def test_bfloat16_error_is_near_that_of_transformers(folder, names):
+    paths = {name: answers_of(folder, COMPARED, dtype="bfloat16", **PATHS[name]) for name in names}
+    ratios = {name: [] for name in names}
     gc.collect()
     exact, peer = Reference(folder, "float32"), Reference(folder, "bfloat16")
     for name, answers in paths.items():
@@ -114,12 +117,15 @@ def test_bfloat16_error_is_near_that_of_transformers(folder):
                 (x - truth).square().mean().sqrt() for x in (found, peer.reported(part))
             )
             print(f"{folder.name} {name}: our error {ours:.4f}, transformers' {theirs:.4f}")
-            assert 0 < ours <= 1.5 * theirs
+            ratios[name].append(ours / theirs)
+    assert all(0 < ratio <= 1.5 for each in ratios.values() for ratio in each)
+    if "tuned" in ratios:  # the paths write different tokens, so their errors differ by chance
+        assert sum(ratios["tuned"]) <= 1.25 * sum(ratios["portable"])
 
 
 def test_float32_matches(folder):
-    if "llama" in folder.name:
-        pytest.skip("the smaller shape covers float32")
+    if folder.name.startswith(("llama", "qwen3-30b")):
+        pytest.skip("the smallest shape covers float32")
     answers, reference = answers_of(folder, 5, dtype="float32"), Reference(folder, "float32")
     for answer in answers:
         assert_matches(answer, reference)
