@@ -5,6 +5,7 @@ import pytest
 from headrace.errors import EngineError
 from headrace.frontend.outputs import CompletionOutput, RequestOutput
 from headrace.protocol.messages import Load
+from headrace.protocol.speculation import Acceptance
 from headrace.serving import metrics
 
 
@@ -34,3 +35,21 @@ def test_latencies_are_per_token_and_a_failed_answer_counts_as_an_error(monkeypa
         ("request_success_total", "error"): 1,
     }
     assert {key: found[key] for key in expected} == expected
+
+
+def test_acceptance_has_the_names_that_dashboards_know():
+    load = Load(acceptance=Acceptance(drafts=5, drafted=9, accepted=(4, 2)))
+    dispatcher = SimpleNamespace(load=load, capacity=SimpleNamespace(num_pages=1))
+    found = {
+        (sample.name.removeprefix("vllm:spec_decode_"), sample.labels.get("position")): sample.value
+        for family in metrics.Metrics("m", dispatcher).collect()
+        for sample in family.samples
+        if "spec_decode" in sample.name
+    }
+    assert found == {
+        ("num_drafts_total", None): 5,
+        ("num_draft_tokens_total", None): 9,
+        ("num_accepted_tokens_total", None): 6,
+        ("num_accepted_tokens_per_pos_total", "0"): 4,
+        ("num_accepted_tokens_per_pos_total", "1"): 2,
+    }

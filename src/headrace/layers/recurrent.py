@@ -4,6 +4,7 @@ Each maps [tokens, hidden] to the same, and is whole on every rank. `inward` is 
 of its input, joined into one matrix in the order that the class gives.
 """
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -42,8 +43,18 @@ class GatedNorm(NamedTuple):
     gate_first: bool
 
 
+class Trial(NamedTuple):
+    """Set on a mixer while it runs tokens that may be taken back."""
+
+    entries: Tensor  # [rows and more] where in `state` each row is, in place of its slot
+    inputs: Tensor  # [tokens and more, projected_width] keeps what `mix` was given
+
+
 class Mixer(StatefulLayer):
     """Its first state is the convolution's. A scan's is float32, as it sums a whole request."""
+
+    projected_width: int
+    trial: Trial | None = None
 
     def __init__(self, ops: Ops, frame: Frame, *scanned: int) -> None:
         super().__init__()
@@ -53,8 +64,11 @@ class Mixer(StatefulLayer):
         self.shapes = (window, StateShape(scanned, torch.float32)) if scanned else (window,)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
-        mixed = self.mix(self.ops.linear(x, self.frame.inward), batch)
-        return self.ops.linear(mixed, self.frame.outward)
+        projected = self.ops.linear(x, self.frame.inward)
+        if self.trial:
+            self.trial.inputs[: len(projected)] = projected
+            batch = replace(batch, slots=self.trial.entries[: batch.shape.rows])
+        return self.ops.linear(self.mix(projected, batch), self.frame.outward)
 
     def mix(self, projected: Tensor, batch: Batch) -> Tensor:
         raise NotImplementedError
@@ -66,6 +80,10 @@ class Mixer(StatefulLayer):
 
 class ShortConv(Mixer):
     """LFM2's. `inward` gives a gate for the convolution's input, one for its output, and values."""
+
+    def __init__(self, ops: Ops, frame: Frame) -> None:
+        super().__init__(ops, frame)
+        self.projected_width = 3 * self.channels
 
     def mix(self, projected: Tensor, batch: Batch) -> Tensor:
         before, after, value = projected.chunk(3, dim=1)
@@ -91,6 +109,7 @@ class Mamba(Mixer):
     ) -> None:
         super().__init__(ops, frame, *decay.rates.shape)
         self.selection, self.decay, self.skip = selection, decay, skip
+        self.projected_width = 2 * self.channels
 
     def mix(self, projected: Tensor, batch: Batch) -> Tensor:
         ops, (narrow, rank, norms, widen) = self.ops, self.selection
@@ -119,6 +138,7 @@ class Mamba2(Mixer):
     ) -> None:
         super().__init__(ops, frame, *heads[:3])
         self.heads, self.decay, self.skip, self.norm = heads, decay, skip, norm
+        self.projected_width = self.channels + heads.number * (heads.value_dim + 1)
 
     def mix(self, projected: Tensor, batch: Batch) -> Tensor:
         count, value_dim, key_dim, groups = self.heads
@@ -141,6 +161,7 @@ class GatedDeltaNet(Mixer):
     ) -> None:
         super().__init__(ops, frame, *heads[:3])
         self.heads, self.decay, self.strongest, self.norm = heads, decay, strongest, norm
+        self.projected_width = self.channels + heads.number * (heads.value_dim + 2)
 
     def mix(self, projected: Tensor, batch: Batch) -> Tensor:
         count, value_dim, key_dim, groups = self.heads

@@ -1,6 +1,7 @@
 """Takes tokens out of the draw: all but the allowed ones, and any that would end a banned run."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -45,13 +46,13 @@ class Bans:
     def concern(self, slots: list[int]) -> bool:
         return not (self._allowed.keys().isdisjoint(slots) and self._runs.keys().isdisjoint(slots))
 
-    def apply(self, logits: Tensor, slots: list[int]) -> None:
-        """In place. `slots` has the slot of each row."""
+    def apply(self, logits: Tensor, slots: list[int], ahead: Sequence[int]) -> None:
+        """In place. `slots` and `ahead` are those of `Draws`."""
         if rows := [row for row, slot in enumerate(slots) if slot in self._allowed]:
             places = [row * logits.shape[1] + self._allowed[slots[row]] for row in rows]
             self._keep_only(logits, np.array(rows), np.concatenate(places))
         if rows := [row for row, slot in enumerate(slots) if slot in self._runs]:
-            self._forbid_endings(logits, {row: slots[row] for row in rows})
+            self._forbid_endings(logits, {row: slots[row] for row in rows}, ahead)
 
     def _keep_only(self, logits: Tensor, rows: Integers, places: Integers) -> None:
         flat, index = logits.view(-1), self._upload(places)
@@ -59,12 +60,15 @@ class Bans:
         logits.index_fill_(0, self._upload(rows), -math.inf)
         flat.index_copy_(0, index, kept)
 
-    def _forbid_endings(self, logits: Tensor, slots_by_row: dict[int, int]) -> None:
+    def _forbid_endings(
+        self, logits: Tensor, slots_by_row: dict[int, int], ahead: Sequence[int]
+    ) -> None:
         places, leads, count = [], [], 0
         for row, slot in slots_by_row.items():
             runs = self._runs[slot]
             places.append(row * logits.shape[1] + runs.lasts)
-            leads.append(np.insert(runs.leads + np.array([count, 0, 0]), 0, slot, axis=1))
+            shift = np.array([count, -ahead[row] if ahead else 0, 0])
+            leads.append(np.insert(runs.leads + shift, 0, slot, axis=1))
             count += len(runs.lasts)
         misses = logits.new_zeros(count)
         if len(joined := np.concatenate(leads)):

@@ -1,6 +1,8 @@
 """Turns each row's logits into a token, by its own request's settings."""
 
 import math
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -32,6 +34,19 @@ class Masks(NamedTuple):
     masks: npt.NDArray[np.uint8]
     picks: npt.NDArray[np.int32]
     complete: set[int]  # rows that can only end, which min_tokens must not forbid
+    last: list[int] | None = None  # rows whose draft cannot be accepted, since no mask follows it
+
+
+class Draws(NamedTuple):
+    """Whose token each row of logits is for, on the host and on the device.
+
+    Under drafts a slot has several rows, and each takes `ahead` of the drafts as already drawn.
+    """
+
+    slots: list[int]
+    slots_there: Tensor
+    ahead: Sequence[int] = ()
+    ahead_there: Tensor | None = None
 
 
 def _offsets(request: Request) -> Offsets | None:
@@ -51,7 +66,7 @@ def _offsets(request: Request) -> Offsets | None:
 class Sampler:
     def __init__(self, platform: Platform, state: SlotState) -> None:
         self._ops, self._upload = platform.ops, platform.upload
-        self._table, self._params = state.table, state.sampling
+        self._state, self._table, self._params = state, state.table, state.sampling
         self._offsets: dict[int, Offsets] = {}  # by slot
         self._penalized: set[int] = set()
         self._bans = Bans(platform, state.table)
@@ -65,39 +80,49 @@ class Sampler:
         if request.sampling.penalized:
             self._penalized.add(slot)
 
-    def sample(self, logits: Tensor, plan: StepPlan, slots: Tensor, masks: Masks | None) -> Tensor:
+    def sample(self, logits: Tensor, plan: StepPlan, draws: Draws, masks: Masks | None) -> Tensor:
         """[rows] tokens. `logits` is left as it is, since logprobs report the model's own."""
-        offset = [row for row, slot in enumerate(plan.slots) if slot in self._offsets]
-        penalized = [row for row, slot in enumerate(plan.slots) if slot in self._penalized]
+        offset = [row for row, slot in enumerate(draws.slots) if slot in self._offsets]
+        penalized = [row for row, slot in enumerate(draws.slots) if slot in self._penalized]
         if masks:
             offset = [row for row in offset if row not in masks.complete]
-        banned = self._bans.concern(plan.slots)
+        banned = self._bans.concern(draws.slots)
         if offset or penalized or banned:
             logits = logits.to(torch.float32, copy=True)
         if offset:
-            self._add_offsets(logits, offset, plan, slots)
+            self._add_offsets(logits, offset, draws)
         if penalized:
-            self._penalize(logits, penalized, plan, slots)
+            self._penalize(logits, penalized, plan, draws)
         if banned:
-            self._bans.apply(logits, plan.slots)
+            self._bans.apply(logits, draws.slots, draws.ahead)
         if masks:
             packed, picks = self._upload(masks.masks), self._upload(masks.picks)
             logits = self._ops.constrain(logits, packed, picks)
-        return self._ops.sample(logits, self._params, slots, self._table.lengths)
+        if draws.ahead_there is None:
+            return self._ops.sample(logits, self._params, draws.slots_there, self._table.lengths)
+        table, params, slots = self._state.spread(draws.slots_there, draws.ahead_there)
+        return self._ops.sample(logits, params, slots, table.lengths)
 
-    def _add_offsets(self, logits: Tensor, rows: list[int], plan: StepPlan, slots: Tensor) -> None:
-        offsets = [self._offsets[plan.slots[row]] for row in rows]
+    def _add_offsets(self, logits: Tensor, rows: list[int], draws: Draws) -> None:
+        offsets = [self._offsets[draws.slots[row]] for row in rows]
         tokens, amounts, until = (
             self._upload(np.concatenate(column)) for column in zip(*offsets, strict=True)
         )
         owners = self._upload(np.repeat(rows, [len(each.tokens) for each in offsets]))
-        amounts = torch.where(self._table.lengths[slots[owners]] < until, amounts, 0)
+        lengths = self._table.lengths[draws.slots_there[owners]]
+        if draws.ahead_there is not None:
+            lengths += draws.ahead_there[owners]
+        amounts = torch.where(lengths < until, amounts, 0)
         logits.view(-1).index_add_(0, owners * logits.shape[1] + tokens, amounts)
 
-    def _penalize(self, logits: Tensor, rows: list[int], plan: StepPlan, slots: Tensor) -> None:
-        longest = max(plan.starts[row] + plan.counts[row] for row in rows)
+    def _penalize(self, logits: Tensor, rows: list[int], plan: StepPlan, draws: Draws) -> None:
+        spans = zip(plan.slots, plan.starts, plan.counts, strict=True)
+        longest = max(start + count for slot, start, count in spans if slot in self._penalized)
         group_size = max(1, WORKING_ELEMENTS // (logits.shape[1] + longest))
         for group in self._upload(np.array(rows)).split(group_size):
-            logits[group] = self._ops.penalize(
-                logits[group], self._params, slots[group], self._table, longest
-            )
+            table, params, slots = self._table, self._params, draws.slots_there[group]
+            if draws.ahead_there is not None:
+                history = table.tokens[slots, :longest]
+                table, params, slots = self._state.spread(slots, draws.ahead_there[group])
+                table = replace(table, tokens=history)
+            logits[group] = self._ops.penalize(logits[group], params, slots, table, longest)

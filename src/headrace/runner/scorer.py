@@ -30,10 +30,11 @@ class Scorer:
             self._alternatives[slot] = request.logprobs
         self._prompt_alternatives[slot] = request.prompt_logprobs or 0
 
-    def score_samples(self, logits: Tensor, tokens: Tensor, plan: StepPlan) -> PendingScores:
+    def score_samples(self, logits: Tensor, tokens: Tensor, slots: list[int]) -> PendingScores:
+        """`slots` has the slot of each row of `logits`."""
         wanted = [
             (row, self._alternatives[slot])
-            for row, slot in enumerate(plan.slots)
+            for row, slot in enumerate(slots)
             if slot in self._alternatives
         ]
         if not wanted:

@@ -18,6 +18,7 @@ from prometheus_client.registry import Collector
 from headrace.frontend.dispatcher import Dispatcher
 from headrace.frontend.gate import Job
 from headrace.frontend.outputs import RequestOutput
+from headrace.protocol.speculation import Acceptance
 
 # From a step of a small model on a GPU to a long wait in the queue.
 BOUNDS = [ms * 10**decade / 1000 for decade in range(6) for ms in (1, 1.5, 2.5, 4, 6)]
@@ -105,6 +106,9 @@ class Metrics(Collector):
             counter.add_metric(model, total)
             yield counter
 
+        if load.acceptance:
+            yield from _speculation(load.acceptance, self._model_name)
+
         endings = CounterMetricFamily(
             "vllm:request_success", "Answers that have ended.", labels=[*labels, "finished_reason"]
         )
@@ -120,3 +124,22 @@ class Metrics(Collector):
             family = HistogramMetricFamily(f"vllm:{name}_seconds", text, labels=labels)
             family.add_metric(model, histogram.buckets(), histogram.total)
             yield family
+
+
+def _speculation(acceptance: Acceptance, model: str) -> Iterator[Metric]:
+    for name, text, total in [
+        ("drafts", "Drafts that were verified.", acceptance.drafts),
+        ("draft_tokens", "Tokens in those drafts.", acceptance.drafted),
+        ("accepted_tokens", "Draft tokens that were accepted.", sum(acceptance.accepted)),
+    ]:
+        counter = CounterMetricFamily(f"vllm:spec_decode_num_{name}", text, labels=["model_name"])
+        counter.add_metric([model], total)
+        yield counter
+    by_place = CounterMetricFamily(
+        "vllm:spec_decode_num_accepted_tokens_per_pos",
+        "Accepted tokens, by their place in a draft.",
+        labels=["model_name", "position"],
+    )
+    for place, total in enumerate(acceptance.accepted):
+        by_place.add_metric([model, str(place)], total)
+    yield by_place

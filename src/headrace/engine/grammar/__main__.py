@@ -57,8 +57,10 @@ def serve(channel: Channel[Order, Notice], matchers: Matchers, masks: Mask) -> N
                         waiting[matchers.open(request_id, constraint)].append(request_id)
                     for start, ids in waiting.items():
                         start.add_done_callback(partial(announce, ids))
-                case Fill(tokens):
-                    send(matchers.fill(tokens, masks))
+                case Fill(tokens, drafts):
+                    filled = matchers.fill(tokens, masks)
+                    matchers.fill_drafts(drafts, filled, masks)
+                    send(filled)
                 case Forget(ids):
                     for request_id in ids:
                         matchers.forget(request_id)

@@ -11,7 +11,7 @@ Mask = npt.NDArray[np.uint8]
 
 class Matcher(Protocol):
     def copy(self) -> Self:
-        """Of a matcher that has read nothing."""
+        """One that has read the same, and goes its own way from here."""
 
     def read(self, token: int) -> None: ...
 

@@ -1,6 +1,7 @@
 """The constrained requests of one engine: held until compiled, then given a mask each step."""
 
 import time
+from itertools import accumulate
 
 import numpy as np
 
@@ -8,6 +9,7 @@ from headrace.engine.grammar.process import GrammarProcess
 from headrace.protocol.grammar import FREE, Compile, Compiled, Fill, Filled, Forget, Listening
 from headrace.protocol.messages import Vocabulary
 from headrace.protocol.request import Constraint, Request, Update
+from headrace.protocol.speculation import MOST_VERIFIED
 from headrace.protocol.step import StepPlan
 from headrace.runner.sampler import Masks
 from headrace.scheduling.scheduler import Scheduler
@@ -20,7 +22,8 @@ class Constraints:
     """Matchers follow confirmed tokens, by request, so chunks and preemption do not touch them."""
 
     def __init__(self, scheduler: Scheduler, vocabulary: Vocabulary, rows: int) -> None:
-        self._scheduler, self._vocabulary, self._rows = scheduler, vocabulary, rows
+        self._scheduler, self._vocabulary = scheduler, vocabulary
+        self._rows = max(rows, MOST_VERIFIED)  # masks that are never written take no memory
         self._process: GrammarProcess | None = None
         self._listening = False  # until then, sending could block
         self.compiling: dict[int, Request] = {}
@@ -64,15 +67,17 @@ class Constraints:
                 if update.finish:
                     self.forget(update.id)
 
-    def masks(self, plan: StepPlan) -> Masks | None:
+    def masks(self, plan: StepPlan, drafts: dict[int, list[int]] | None = None) -> Masks | None:
         """The masks for a step, once every step before it has been followed.
 
+        A verifying step gets one for each of its tokens, given its `drafts` by row.
         They lie in shared memory, which is not written again until this step is confirmed.
         """
         rows = {id_: row for row, id_ in plan.constrained.items() if id_ in self._unread}
         if not rows or not (process := self._process):
             return None
-        process.send(Fill({request_id: self._unread[request_id] for request_id in rows}))
+        ahead = {id_: drafts.get(row, []) for id_, row in rows.items()} if drafts else {}
+        process.send(Fill({request_id: self._unread[request_id] for request_id in rows}, ahead))
         self._unread |= {request_id: [] for request_id in rows}
         deadline = time.monotonic() + PATIENCE_MS / 1000
         while not (filled := self._receive(PATIENCE_MS)):
@@ -82,10 +87,18 @@ class Constraints:
                 return None
         for request_id, error in filled.errors.items():
             self._fail(request_id, error)
-        picks = np.full(len(plan.slots), FREE, np.int32)
-        picks[list(rows.values())] = FREE + 1 + np.arange(len(rows))
-        complete = {rows[request_id] for request_id in filled.complete}
-        return Masks(process.masks[: 1 + len(rows)], picks, complete)
+        starts = [*accumulate(plan.counts if plan.verifies else [1] * len(plan.slots), initial=0)]
+        firsts = {request_id: starts[row] for request_id, row in rows.items()}
+        places, last = [*firsts.values()], []  # rows of logits, in the order of their masks
+        complete = {firsts[request_id] for request_id in filled.complete}
+        for request_id, walked in filled.walked.items():
+            first = firsts[request_id]
+            places += range(first + 1, first + 1 + len(walked))
+            complete |= {place for place, ends in enumerate(walked, first + 1) if ends}
+            last.append(first + len(walked))
+        picks = np.full(starts[-1], FREE, np.int32)
+        picks[places] = FREE + 1 + np.arange(len(places))
+        return Masks(process.masks[: 1 + len(places)], picks, complete, last)
 
     def take_failures(self) -> list[Update]:
         failures, self._failures = self._failures, []

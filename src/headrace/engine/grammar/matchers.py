@@ -1,5 +1,6 @@
 """Where each constrained request stands in its grammar."""
 
+import copy
 from collections import defaultdict
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property, lru_cache
@@ -56,7 +57,9 @@ class Cursor:
         self.countdown: Countdown | None = None
 
     def copy(self) -> "Cursor":
-        return Cursor(self.backend, self.matcher.copy(), self.preamble)
+        other = Cursor(self.backend, self.matcher.copy(), self.preamble)
+        other.tail, other.countdown = self.tail, copy.copy(self.countdown)
+        return other
 
     def advance(self, tokens: list[int], pieces: list[bytes]) -> None:
         for token in tokens:
@@ -124,6 +127,32 @@ class Matchers:
             if countdown := self._cursors[request_id].countdown:
                 countdown.narrow(masks[row])
         return filled
+
+    def fill_drafts(self, drafts: dict[int, list[int]], filled: Filled, masks: Mask) -> None:
+        """Write the masks that would follow each draft token, behind those of `fill`.
+
+        `drafts` has the same requests. A walk ends at a token that could not be drawn, or at one
+        that leads to a fault, which the request will meet by itself if it gets there.
+        """
+        row = len(drafts)
+        for first, (request_id, tokens) in enumerate(drafts.items()):
+            cursor, mask, walked = None, masks[first], list[bool]()
+            for token in () if request_id in filled.errors else tokens:
+                if token in self._ends or not mask[token // 8] >> token % 8 & 1:
+                    break
+                cursor, mask, ending = cursor or self._cursors[request_id].copy(), masks[row], None
+                cursor.advance([token], self._pieces)
+                if cursor.preamble:
+                    cursor.preamble.fill(cursor.tail, mask)
+                else:
+                    cursor.backend.fill([(cursor.matcher, row)], masks)
+                    if ending := cursor.matcher.ending():
+                        break
+                if cursor.countdown:
+                    cursor.countdown.narrow(mask)
+                walked.append(ending is not None)
+                row += 1
+            filled.walked[request_id] = walked
 
     def _compile(self, constraint: Constraint) -> Cursor:
         backend: Backend = self._guidance if constraint.grammar else Anything()

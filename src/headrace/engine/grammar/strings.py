@@ -5,6 +5,7 @@ a plain token is allowed exactly if it fits. So a second matcher, whose vocabula
 and the few other tokens, says how much room is left and which of those others are allowed.
 """
 
+import copy
 import json
 import re
 from functools import lru_cache
@@ -74,8 +75,9 @@ class Gauge:
         self._opening: bytes | None = None  # the string so far, while it may be one of the schema's
 
     def copy(self) -> "Gauge":
-        """Of a gauge that has read nothing."""
-        return Gauge(self._vocabulary, self._matcher.deep_copy(), self._schema)
+        other = copy.copy(self)
+        other._matcher, other._unread = self._matcher.deep_copy(), self._unread.copy()
+        return other
 
     def read(self, token: int) -> None:
         piece = self._vocabulary.pieces[token]

@@ -15,7 +15,9 @@ class XGrammarMatcher:
         self._ending: str | None = None
 
     def copy(self) -> "XGrammarMatcher":
-        return XGrammarMatcher(self._inner.fork(), self._end_tokens)
+        other = XGrammarMatcher(self._inner.fork(), self._end_tokens)
+        other._ending = self._ending
+        return other
 
     def read(self, token: int) -> None:
         if token in self._end_tokens:

@@ -1,0 +1,1 @@
+"""The verifier, and the drafters that run on the device."""
