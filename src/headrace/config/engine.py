@@ -71,6 +71,8 @@ class EngineConfig:
     """Reuse the KV pages of earlier requests that began with the same tokens."""
     async_scheduling: bool | None = None
     """Plan the next step while this one runs. Default: on where the device runs on its own."""
+    speculative_config: dict[str, Any] = field(default_factory=dict)
+    """A JSON object that turns on speculative decoding, as in {"method": "suffix"}."""
 
     device: str = "auto"
     """cpu, gpu, the type of another accelerator, or a plugin's device. auto prefers any to cpu."""

@@ -10,12 +10,14 @@ import torch
 from msgspec.structs import replace
 
 from headrace.config.engine import EngineConfig
+from headrace.config.speculation import check_speculation
 from headrace.engine.grammar.constraints import Constraints
 from headrace.engine.loading import load_runner
 from headrace.engine.ranks.executor import Executor
 from headrace.protocol.messages import Failed, Load, Vocabulary
 from headrace.protocol.request import Request, Update
-from headrace.runner.runner import PendingStep, Runner
+from headrace.runner.finisher import PendingStep
+from headrace.runner.runner import Runner
 from headrace.scheduling.scheduler import Scheduler
 
 logger = logging.getLogger(__name__)
@@ -29,6 +31,7 @@ class Engine:
     ) -> None:
         """`alarm` is called, on another thread, if a rank of a split model fails."""
         started = time.perf_counter()
+        check_speculation(config)
         self._runner: Runner | Executor
         self._stages = config.pipeline_parallel_size
         apart = config.distributed_executor_backend or config.enable_expert_parallel
@@ -97,7 +100,8 @@ class Engine:
             if plan.constrained:
                 if self._stages == 1:  # a pipeline plans no row before its token is confirmed
                     constraints.follow(updates := self._confirm())
-                masks = constraints.masks(plan)  # while the device runs the forward pass
+                drafts = self._runner.drafts() if plan.verifies else None
+                masks = constraints.masks(plan, drafts)  # while the device runs the forward pass
             self._in_flight.append(sample(masks))
         if not plan or len(self._in_flight) == self._depth:
             constraints.follow(updates := self._confirm())

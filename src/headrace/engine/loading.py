@@ -15,6 +15,9 @@ from headrace.platforms.devices import take_device
 from headrace.plugin.assembly import assemble
 from headrace.protocol.messages import Ready
 from headrace.runner.runner import Runner
+from headrace.runner.speculation.prepare import Speculating, prepare_speculation
+
+Models = tuple[LoadedModel, Speculating | None]
 
 
 class Loaded(Struct, tag=True):
@@ -35,11 +38,15 @@ def load_runner(
         config, platform, extensions = assemble(config)
         join(platform)
 
-    def load(config: EngineConfig, platform: Platform) -> LoadedModel:
-        return load_model(config, folder, platform, extensions)
+    def load(config: EngineConfig, platform: Platform) -> Models:
+        model = load_model(config, folder, platform, extensions)
+        return model, prepare_speculation(config, platform, extensions, model, folder)
+
+    def run(config: EngineConfig, platform: Platform, models: Models) -> Runner:
+        return Runner(config, platform, *models)
 
     try:
-        model, runner = start(config, folder, platform, load, Runner)
+        (model, _), runner = start(config, folder, platform, load, run)
     except torch.OutOfMemoryError:
         raise StartupError(
             f"The model does not fit ({platform.description}). Lower max_num_batched_tokens, "

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from headrace.config.engine import EngineConfig
+from headrace.config.speculation import check_speculation
 from headrace.engine.client import EngineClient
 from headrace.errors import EngineError, RequestError
 from headrace.frontend.gate import Gate, Job, read_end_tokens
@@ -32,6 +33,7 @@ class Dispatcher:
         self.config = config
         template = chosen_template(config)
         chosen_backend(config)  # a fault in it is better found before the model loads
+        check_speculation(config)
         self.engine = EngineClient()
         try:
             own_tokenizer = not (config.tokenizer or config.skip_tokenizer_init)

@@ -43,6 +43,7 @@ class BatchShape(NamedTuple):
     tokens: int
     rows: int
     chunks: int  # an upper bound on the rows that hold more than one token
+    longest: int = 0  # unless it is 0, an upper bound on the tokens in one row
 
 
 @dataclass

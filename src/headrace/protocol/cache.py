@@ -2,6 +2,8 @@
 
 from msgspec import Struct
 
+from headrace.protocol.speculation import Drafting
+
 KEY_TILE = 64
 """Attention may read, and then mask, keys from a multiple of this before the edge of a window."""
 
@@ -77,3 +79,4 @@ class Capacity(Struct, frozen=True):
     saved_states: int = 0  # if there are any, a request may resume only where one was saved
     whole_prompts: bool = False  # an encoder's: each is computed in one step
     stages: int = 1  # of a pipeline
+    drafting: Drafting | None = None

@@ -31,6 +31,7 @@ class Fill(Struct, tag=True):
     """Take in each request's new tokens, and write the mask for its next one."""
 
     tokens: dict[int, list[int]]
+    drafts: dict[int, list[int]] = {}  # for none or all of them; their masks follow the others
 
 
 class Forget(Struct, tag=True):
@@ -49,6 +50,7 @@ class Compiled(Struct, tag=True):
 class Filled(Struct, tag=True):
     complete: list[int]  # requests whose grammar allows nothing but their end
     errors: dict[int, str]
+    walked: dict[int, list[bool]] = {}  # for each draft token that got a mask: is it complete there
 
 
 Order = Compile | Fill | Forget

@@ -10,6 +10,7 @@ from headrace.config.engine import EngineConfig
 from headrace.protocol.array import Array
 from headrace.protocol.cache import Capacity
 from headrace.protocol.request import Media, Request, Update
+from headrace.protocol.speculation import Acceptance
 
 
 class Start(Struct, tag=True):
@@ -70,7 +71,7 @@ class Failed(Struct, tag=True):
 
 
 class Load(Struct, array_like=True):
-    """How busy the engine is. The last three count from its start."""
+    """How busy the engine is. From `preemptions` on, it counts from its start."""
 
     running: int = 0
     waiting: int = 0
@@ -78,6 +79,7 @@ class Load(Struct, array_like=True):
     preemptions: int = 0
     prefix_queries: int = 0  # prompt tokens looked up in the prefix cache
     prefix_hits: int = 0
+    acceptance: Acceptance | None = None  # of drafts
 
 
 class Progress(Struct, tag=True):

@@ -8,6 +8,7 @@ from msgspec import Struct, field
 
 from headrace.protocol.array import Array
 from headrace.protocol.request import Request, Score
+from headrace.protocol.speculation import Guess
 
 NO_TOKEN = -1
 """Sampled in place of a token where the logits were not numbers or left nothing to choose."""
@@ -60,6 +61,8 @@ class StepPlan(Struct):
     vacated: list[int] = field(default_factory=list)  # slots left since the last plan
     # The rows that will produce a token under a grammar, with their requests' ids.
     constrained: dict[int, int] = field(default_factory=dict)
+    verifies: bool = False  # each row is its request's last token, and then any drafts
+    guesses: list[Guess] = field(default_factory=list)  # the drafts, unless the device makes them
 
 
 class StepResult(Struct):

@@ -14,11 +14,14 @@ from headrace.ops.batch import BatchShape
 from headrace.ops.rows import MediaRow
 from headrace.ops.slots import SlotTable
 from headrace.platforms.base import Platform
+from headrace.protocol.speculation import MOST_VERIFIED
 
 # A batch is padded to the next of these. Past the last, launches hide behind the device's work.
 DECODE_SIZES = (1, 2, 4, 8, *range(16, 256, 16), *range(256, 513, 32))
 MIXED_SIZES = (32, 64, 128, 192, *range(256, 1025, 128))
 GRAPH_CHUNKS = 8  # prompts that one mixed graph can hold beside its decoding rows
+VERIFYING_SIZES = (2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, MOST_VERIFIED)
+SHORT_ROW = 8  # kernels take rows of up to this many tokens as they take decoding rows
 
 
 def graph_shapes(max_rows: int, max_tokens: int) -> list[BatchShape]:
@@ -29,8 +32,33 @@ def graph_shapes(max_rows: int, max_tokens: int) -> list[BatchShape]:
     return sorted(shapes + [BatchShape(size, min(size, max_rows), GRAPH_CHUNKS) for size in mixed])
 
 
+def row_bound(longest: int, most_drafts: int) -> int:
+    """`BatchShape.longest` for a verifying step, as one of two values so that graphs are few."""
+    return min(most_drafts + 1, SHORT_ROW) if longest <= SHORT_ROW else most_drafts + 1
+
+
+def verifying_shapes(max_rows: int, max_tokens: int, most_drafts: int) -> list[BatchShape]:
+    """The shapes to record for verifying steps, smallest first."""
+    shapes = set()
+    for size in VERIFYING_SIZES:
+        tokens = min(size, max_tokens, max_rows * (most_drafts + 1))
+        rows = min(tokens, max_rows)
+        for longest in (1, tokens):
+            shapes.add(BatchShape(tokens, rows, rows, row_bound(longest, most_drafts)))
+    return sorted(shapes)
+
+
 class Forward:
-    def __init__(self, platform: Platform, model: LoadedModel, tables: list[SlotTable]) -> None:
+    def __init__(
+        self,
+        platform: Platform,
+        model: LoadedModel,
+        tables: list[SlotTable],
+        drafts: bool = False,
+        keeps_all: bool = False,
+    ) -> None:
+        """With `drafts` it runs verifying steps. With `keeps_all`, only `all_hidden` is used."""
+        self._keeps_all = keeps_all
         self._platform, self._model, self._tables = platform, model.module, tables
         layers = self._model.attention_layers()
         self._specs = {(layer.group, layer.spec) for layer in layers if layer.attends}
@@ -39,11 +67,10 @@ class Forward:
         max_rows, device = len(tables[0].lengths), platform.device
         self._rows = torch.zeros(2, max_rows + 1, dtype=torch.int32, device=device)
         self._slots, self._query_starts = self._rows
-        self._hidden = torch.empty(
-            max_rows, self._model.hidden_size, dtype=model.dtype, device=device
-        )
+        kept = max(max_rows, MOST_VERIFIED * drafts, MIXED_SIZES[-1] * keeps_all)
+        self._hidden = torch.empty(kept, self._model.hidden_size, dtype=model.dtype, device=device)
         self._graphs: dict[BatchShape, Callable[[], None]] = {}
-        self._shapes: dict[bool, list[BatchShape]] = {False: [], True: []}  # by "has chunks"
+        self._shapes: dict[tuple[bool, int], list[BatchShape]] = {}  # by has chunks, longest
         self._records_steps = self._model.recordable and platform.records_steps
         self._replays: dict[BatchShape, Callable[[], None]] = {}
 
@@ -56,36 +83,58 @@ class Forward:
         self._platform.upload(rows, into=self._rows)
         return self._slots[: len(slots)], self._query_starts[: len(slots) + 1]
 
+    def copy_rows(self, slots: Tensor, query_starts: Tensor) -> None:
+        """Load the rows that another has loaded."""
+        self._slots[: len(slots)] = slots
+        self._query_starts[: len(slots)] = query_starts[:-1]
+        self._query_starts[len(slots) :] = query_starts[-1]
+
     def last_hidden(self, counts: list[int], media: list[MediaRow]) -> Tensor:
         """Run the loaded rows. Returns the hidden state of each one's last token."""
         shape = _shape_of(counts)
-        if not (shape.chunks or media) and (self._records_steps or shape in self._replays):
+        if not media and self._replay(shape):
+            return self._hidden[: shape.rows]
+        return self._run(shape, media, every_token=False)
+
+    def all_hidden(self, counts: list[int], media: list[MediaRow], longest: int = 0) -> Tensor:
+        """Run the loaded rows. Returns the hidden state of every token.
+
+        `longest` is the `row_bound` of a verifying step.
+        """
+        rows = len(counts)
+        shape = BatchShape(sum(counts), rows, rows, longest) if longest else _shape_of(counts)
+        if (longest or self._keeps_all) and not media and self._replay(shape):
+            return self._hidden[: shape.tokens]
+        return self._run(shape, media, every_token=True)
+
+    def record(self, shapes: list[BatchShape]) -> None:
+        self.load_rows([], [])  # all padding, so that nothing is written to the cache
+        for shape in reversed(shapes):  # the small ones then fit in the memory of the large
+            self._graphs[shape] = self._platform.record(partial(self._run_in_place, shape))
+            self._shapes.setdefault((shape.chunks > 0, shape.longest), []).insert(0, shape)
+
+    def _replay(self, shape: BatchShape) -> bool:
+        """Run the loaded rows into `_hidden`, if a recording serves them or one can be made."""
+        if (shape.longest or not shape.chunks) and (self._records_steps or shape in self._replays):
             if replay := self._replays.get(shape):
                 replay()
             elif replay := self._platform.run_and_record(partial(self._run_in_place, shape)):
                 self._replays[shape] = replay
             else:
                 self._records_steps = False
-            return self._hidden[: shape.rows]
-        recorded = self._shapes[shape.chunks > 0]
+            return True
+        recorded = self._shapes.get((shape.chunks > 0, shape.longest), ())
         index = bisect.bisect_left(recorded, shape.tokens, key=lambda padded: padded.tokens)
-        if media or index == len(recorded) or shape.chunks > recorded[index].chunks:
-            return self._run(shape, media, every_token=False)
+        if index == len(recorded) or shape.chunks > recorded[index].chunks:
+            return False
         self._graphs[recorded[index]]()
-        return self._hidden[: shape.rows]
-
-    def all_hidden(self, counts: list[int], media: list[MediaRow]) -> Tensor:
-        """Run the loaded rows. Returns the hidden state of every token."""
-        return self._run(_shape_of(counts), media, every_token=True)
-
-    def record(self, shapes: list[BatchShape]) -> None:
-        self.load_rows([], [])  # all padding, so that nothing is written to the cache
-        for shape in reversed(shapes):  # the small ones then fit in the memory of the large
-            self._graphs[shape] = self._platform.record(partial(self._run_in_place, shape))
-            self._shapes[shape.chunks > 0].insert(0, shape)
+        return True
 
     def _run_in_place(self, shape: BatchShape) -> None:
-        self._hidden[: shape.rows] = self._run(shape, [], every_token=False)
+        every_token = self._keeps_all or shape.longest > 0
+        self._hidden[: shape.tokens if every_token else shape.rows] = self._run(
+            shape, [], every_token
+        )
 
     def _run(self, shape: BatchShape, media: list[MediaRow], every_token: bool) -> Tensor:
         ops = self._platform.ops

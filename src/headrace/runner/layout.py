@@ -14,6 +14,7 @@ from headrace.layers.attention import CachedAttention, allocate_cache
 from headrace.models.base import Model
 from headrace.ops.batch import KVCache
 from headrace.protocol.cache import KEY_TILE, Group
+from headrace.runner.speculation.drafter import Drafter
 
 MOST_GROUPS = 8  # each costs a page table, and a batch and a plan in every step
 WINDOWS = 4  # columns are chosen to waste the least on a request this many windows long
@@ -28,8 +29,9 @@ class Kind(NamedTuple):
 class Layout:
     """`strides[g]` is how many of group g's layers share a column: its page n is entry n * that."""
 
-    def __init__(self, model: Model, max_length: int) -> None:
-        self._layers = model.attention_layers()
+    def __init__(self, model: Model, max_length: int, drafter: Drafter | None = None) -> None:
+        self._layers = model.attention_layers() + (drafter.attention_layers() if drafter else [])
+        grouped = model.grouped and (drafter is None or drafter.grouped)
         kinds: dict[Kind, list[CachedAttention]] = {}
         for layer in self._layers:
             kinds.setdefault(_kind_of(layer, max_length), []).append(layer)
@@ -39,7 +41,7 @@ class Layout:
         self.strides = [1]
         self.elements_per_token = sum(layer.spec.cache.elements_per_token for layer in self._layers)
         self._members: list[Sequence[CachedAttention]] = []
-        if len(reaches) > 1 and model.grouped and len(kinds) <= MOST_GROUPS:
+        if len(reaches) > 1 and grouped and len(kinds) <= MOST_GROUPS:
             self._deal(kinds)
 
     def _deal(self, kinds: dict[Kind, list[CachedAttention]]) -> None:

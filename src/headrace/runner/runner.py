@@ -1,11 +1,10 @@
 """Runs step plans on one device."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from itertools import product
 
-from torch import Tensor
+from msgspec import structs
 
 from headrace.config.engine import EngineConfig
 from headrace.errors import StartupError
@@ -14,29 +13,30 @@ from headrace.models.base import Model
 from headrace.models.loader import LoadedModel
 from headrace.models.sizing import cache_dtype
 from headrace.platforms.base import Platform
-from headrace.protocol.pooling import Pooling
 from headrace.protocol.request import Request, Sampling
-from headrace.protocol.step import Admission, Scoring, StepPlan, StepResult
-from headrace.runner.forward import Forward, graph_shapes
+from headrace.protocol.step import Admission, Scoring, StateCopy, StepPlan
+from headrace.runner.finisher import Drawer, Finisher, LaunchSampling, PendingStep, Pooler, Relay
+from headrace.runner.forward import Forward
 from headrace.runner.layout import Layout
 from headrace.runner.media import Encodings, failing_alone
 from headrace.runner.memory import choose_limits, plan_capacity, worst_masks, worst_step
-from headrace.runner.pooling import pool
-from headrace.runner.sampler import Masks, Sampler
-from headrace.runner.scorer import PendingScores, Scorer
+from headrace.runner.sampler import Masks
+from headrace.runner.speculation.prepare import Speculating
+from headrace.runner.speculation.verifier import Verifier
 from headrace.runner.state import SlotState
-
-PendingStep = Callable[[], StepResult]
-"""Waits for a launched step."""
-LaunchSampling = Callable[[Masks | None], PendingStep]
-"""Queues the second half of a step. It must be called before the next step is launched."""
 
 WARM_UP_PAGES = 5  # any number that a compiler would not take for a special case
 WARM_UP_TOKENS = (1, 2, 8, 32, 128, 512, 2048)  # kernels may choose their tiles by the count
 
 
 class Runner:
-    def __init__(self, config: EngineConfig, platform: Platform, model: LoadedModel) -> None:
+    def __init__(
+        self,
+        config: EngineConfig,
+        platform: Platform,
+        model: LoadedModel,
+        speculating: Speculating | None = None,
+    ) -> None:
         _settle_cache(config, platform, model.module)
         limits = choose_limits(config, platform, model)
         rows, tokens, saved_states = limits
@@ -46,21 +46,27 @@ class Runner:
 
             compiled = Compiled(model.module, platform)
         graphed = replace(model, module=compiled) if compiled else model
-        layout = Layout(graphed.module, model.max_length)
+        drafter = speculating.drafter if speculating else None
+        layout = Layout(graphed.module, model.max_length, drafter)
         allocate = compiled.allocate_cache if compiled else layout.allocate
         cache_format = platform.page_size, cache_dtype(config, model.dtype), platform.device
 
         self._state = SlotState(platform, rows, model.max_length, layout.strides)
         stacks = allocate_state(self._model.stateful_layers(), rows + saved_states, platform.device)
         self._recurrent = [stack.split([rows, saved_states], dim=1) for stack in stacks]
-        self._forward = Forward(platform, graphed, self._state.tables)
+        keeps_all = drafter is not None and drafter.reads_hidden
+        self._forward = Forward(platform, graphed, self._state.tables, bool(speculating), keeps_all)
         self._encodings = Encodings(self._model, tokens)
-        self._requests: dict[int, Request] = {}  # by slot, those with media or pooling
+        self._requests: dict[int, Request] = {}  # by slot, those with media
         self._planned = False  # until memory is, a fault belongs to no request
-        if not self._model.pools:
-            self._head = graphed.module.head
-            self._sampler = Sampler(platform, self._state)
-            self._scorer = Scorer(platform, graphed.module, self._state.table)
+        parts = platform, self._state, self._forward
+        self._finisher: Finisher
+        if speculating:
+            self._finisher = Verifier(*parts, graphed, speculating, stacks, tokens)
+        elif not platform.mesh.stage.last:
+            self._finisher = Relay(*parts)
+        else:
+            self._finisher = (Pooler if self._model.pools else Drawer)(*parts, graphed)
 
         if compiled:
             allocate(WARM_UP_PAGES, *cache_format)
@@ -71,11 +77,14 @@ class Runner:
             held = self._encodings.rehearse()
             sample = self.launch(worst_step(config, model, rows, tokens))
             sample(worst_masks(rows, model.module.vocab_size))()
+            for plan in self._finisher.trials(worst=True):
+                self.launch(plan)(worst_masks(sum(plan.counts), model.module.vocab_size))()
             del held
             for slot in range(rows):
                 self._release(slot)
 
-        self.capacity = plan_capacity(config, platform, model, layout, limits, rehearse)
+        capacity = plan_capacity(config, platform, model, layout, limits, rehearse)
+        self.capacity = structs.replace(capacity, drafting=self._finisher.drafting)
         self._planned = True
         allocate(self.capacity.num_pages, *cache_format)
         if platform.records_graphs:
@@ -87,14 +96,16 @@ class Runner:
                     self._try_out([min(longest, left) for left in range(count, 0, -longest)])
             if rows > 1:
                 self._try_out([1, 1])  # a lone token's strides may differ from a batch's
-            if self._model.recordable and not self._model.pools and not config.enforce_eager:
-                self._forward.record(graph_shapes(rows, tokens))
+            for plan in self._finisher.trials(worst=False):
+                self.launch(plan)(None)()
+            if self._model.recordable and not config.enforce_eager:
+                self._finisher.record(rows, tokens)
 
     def _try_out(self, counts: list[int], scored: bool = False) -> None:
         """Run a step of made-up prompts, which read and write page 0 alone."""
         plan = StepPlan(list(range(len(counts))), counts, [0] * len(counts))
         for row, count in enumerate(counts):
-            pooling = Pooling() if self._model.pools else None
+            pooling = self._finisher.pooling
             request = Request(row, [0] * count, 1, Sampling(temperature=1), pooling=pooling)
             plan.admissions.append(Admission(row, request, [], 0))
             if scored and count > 1:
@@ -107,30 +118,16 @@ class Runner:
             self._release(slot)
         self._state.apply(plan)
         failures = self._admit(plan.admissions) if plan.admissions else {}  # by slot
-        slots, query_starts = self._forward.load_rows(plan.slots, plan.counts)
         media = self._encodings.rows(plan, self._requests, failures) if self._requests else []
 
         for copy, (running, saved) in product(plan.restores, self._recurrent):
             running[:, copy.slot] = saved[:, copy.saved]
-        every_token = self._model.pools or plan.scorings
-        run = self._forward.all_hidden if every_token else self._forward.last_hidden
-        hidden = run(plan.counts, media)
-        for copy, (running, saved) in product(plan.saves, self._recurrent):
-            saved[:, copy.saved] = running[:, copy.slot]
+        sample = self._finisher.launch(plan, media, failures)
+        return partial(self._sample_and_save, sample, plan.saves) if plan.saves else sample
 
-        if self._model.pools:
-            self._platform.ops.advance(self._state.table, slots, query_starts, slots * 0)
-            pending = pool(self._platform, self._model, hidden, plan, self._requests)
-            return lambda masks: pending
-        if not self._platform.mesh.stage.last:  # see `fill_in`
-            self._platform.ops.advance(self._state.table, slots, query_starts, slots * 0)
-            return lambda masks: lambda: StepResult([])
-        prompt_scores: PendingScores = dict
-        if plan.scorings:
-            prompt_scores = self._scorer.score_prompts(hidden, plan)
-            hidden = hidden[query_starts[1:] - 1]
-        logits = self._head(hidden)
-        return partial(self._sample, plan, slots, query_starts, logits, prompt_scores, failures)
+    def drafts(self) -> dict[int, list[int]]:
+        """By row, the drafts of the constrained rows in the verifying step just launched."""
+        return self._finisher.drafts()
 
     def fill_in(self, sampled: list[tuple[int, int, int]]) -> None:
         """Tell a pipeline's early stage the (slot, position, token)s that the last has drawn."""
@@ -141,11 +138,9 @@ class Runner:
         """Returns, by slot, why the model could not take up a request's items."""
         for admission in admissions:
             slot, request = admission.slot, admission.request
-            if request.media or request.pooling:
+            if request.media:
                 self._requests[slot] = request
-            if not self._model.pools:
-                self._sampler.admit(slot, request)
-                self._scorer.admit(slot, request)
+            self._finisher.admit(slot, request)
         if not (self._planned and any(each.request.media for each in admissions)):
             self._model.admit(admissions)
             return {}
@@ -154,31 +149,17 @@ class Runner:
 
     def _release(self, slot: int) -> None:
         self._requests.pop(slot, None)
+        self._finisher.release(slot)
         self._model.release(slot)
 
-    def _sample(
-        self,
-        plan: StepPlan,
-        slots: Tensor,
-        query_starts: Tensor,
-        logits: Tensor,
-        prompt_scores: PendingScores,
-        failures: dict[int, str],
-        masks: Masks | None,
+    def _sample_and_save(
+        self, sample: LaunchSampling, saves: list[StateCopy], masks: Masks | None
     ) -> PendingStep:
-        allowed = self._model.restrict(logits, self._state.table, slots)
-        sampled = self._sampler.sample(allowed, plan, slots, masks)
-        appended = self._platform.ops.advance(self._state.table, slots, query_starts, sampled)
-        scores = self._scorer.score_samples(logits, sampled, plan)
-        download = self._platform.download([sampled, appended])
-
-        def wait() -> StepResult:
-            drawn, counts = (column.tolist() for column in download())
-            tokens = [[token] * count for token, count in zip(drawn, counts, strict=True)]
-            failed = {plan.slots.index(slot): why for slot, why in failures.items()}
-            return StepResult(tokens, scores(), prompt_scores(), failures=failed)
-
-        return wait
+        """State is saved last, since a verifying step moves it only once drafts are accepted."""
+        pending = sample(masks)
+        for copy, (running, saved) in product(saves, self._recurrent):
+            saved[:, copy.saved] = running[:, copy.slot]
+        return pending
 
 
 def _settle_cache(config: EngineConfig, platform: Platform, model: Model) -> None:

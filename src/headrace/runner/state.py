@@ -21,6 +21,7 @@ REAL_FIELDS = (
     "presence_penalty",
     "frequency_penalty",
 )
+ALIGNED = 4  # elements: a kernel is compiled anew for a pointer that is off its usual alignment
 
 
 class SlotState:
@@ -56,6 +57,22 @@ class SlotState:
 
     def write_tokens(self, tokens: list[tuple[int, int, int]]) -> None:
         self._write(self.table.tokens, ((slot, at, [max(0, token)]) for slot, at, token in tokens))
+
+    def spread(self, slots: Tensor, ahead: Tensor) -> tuple[SlotTable, SamplingTable, Tensor]:
+        """Tables with an entry for each of `slots`, as if it were `ahead` longer, and the entries.
+
+        Their `tokens` and `pages` still go by the real slots.
+        """
+        size = len(slots)
+        padded = slots.new_zeros(-(-size // ALIGNED) * ALIGNED)
+        padded[:size] = slots
+        integers, reals = (x.index_select(1, padded) for x in (self._integers, self._reals))
+        lengths, computed, prompt_lens, top_k, seed_low, seed_high = integers
+        lengths[:size] += ahead
+        table = replace(self.table, lengths=lengths, computed=computed, prompt_lens=prompt_lens)
+        named = dict(zip(REAL_FIELDS, reals, strict=True))
+        sampling = SamplingTable(top_k=top_k, seed_low=seed_low, seed_high=seed_high, **named)
+        return table, sampling, torch.arange(size, dtype=torch.int32, device=slots.device)
 
     def _entries(self, grant: PageGrant) -> tuple[int, int, list[int]]:
         row, stride = grant.group * self._pages.shape[1] + grant.slot, self._strides[grant.group]

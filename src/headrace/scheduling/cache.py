@@ -141,7 +141,7 @@ class Cache:
                 page = pages[sequence.published - sequence.passed[group]]
                 self.pool.publish(page, key + bytes(group))
             sequence.published += 1
-        if saved is not None:
+        if saved is not None and not computed % self._size:  # a rejected draft moves a row back
             self._publish_state(sequence, computed, saved)
         while sequence.stops and sequence.stops[0] <= computed:
             del sequence.stops[0]

@@ -20,11 +20,13 @@ from headrace.protocol.step import Admission, Scoring, StepPlan, StepResult
 from headrace.scheduling.budget import Budget
 from headrace.scheduling.cache import Cache, Hit
 from headrace.scheduling.sequence import Sequence
+from headrace.scheduling.speculation.speculator import Speculator
 
 
 class Scheduler:
     def __init__(self, capacity: Capacity, prefix_caching: bool = True) -> None:
         self._capacity, self._cache = capacity, Cache(capacity, prefix_caching)
+        self._speculator = Speculator(capacity, self._cache) if capacity.drafting else None
         self._free_slots = list(reversed(range(capacity.max_num_seqs)))
         self._vacated: list[int] = []
         self._arrivals = count()
@@ -45,7 +47,8 @@ class Scheduler:
         running = len(self._running)
         waiting = len(self._sequences) - running
         counters = self._preemptions, self._prefix_queries, self._prefix_hits
-        return Load(running, waiting, self._cache.pool.in_use, *counters)
+        acceptance = self._speculator.acceptance if self._speculator else None
+        return Load(running, waiting, self._cache.pool.in_use, *counters, acceptance=acceptance)
 
     def add(self, request: Request) -> None:
         sequence = self._sequences[request.id] = Sequence(request, next(self._arrivals))
@@ -94,6 +97,8 @@ class Scheduler:
 
         if not rows:
             return None
+        if self._speculator:
+            self._speculator.extend(plan, rows)
         plan.vacated, self._vacated = self._vacated, []
         self._in_flight.append((plan, rows))
         return plan
@@ -101,6 +106,8 @@ class Scheduler:
     def confirm(self, result: StepResult) -> list[Update]:
         """Take in the result of the oldest step in flight."""
         plan, rows = self._in_flight.popleft()
+        if self._speculator:
+            self._speculator.confirm(plan, rows, result)
         saves = {copy.slot: copy.saved for copy in plan.saves}
         updates = []
         for row, sequence in enumerate(rows):
@@ -109,7 +116,8 @@ class Scheduler:
                 updates.append(Update(sequence.request.id, [], "error", error=result.failures[row]))
                 self._finish(sequence)
             elif not sequence.finished:
-                computed = plan.starts[row] + plan.counts[row]
+                # A plan's start is only an upper bound behind drafts, which may have been rejected.
+                computed = min(plan.starts[row] + plan.counts[row], len(sequence.tokens))
                 self._cache.confirm(sequence, computed, saves.get(plan.slots[row]))
                 if row in result.prompt_scores:
                     sequence.prompt_scores += result.prompt_scores[row]
@@ -220,6 +228,8 @@ class Scheduler:
     def _extend(self, sequence: Sequence, result: StepResult, row: int) -> Update:
         first = not sequence.generated
         tokens, finish = sequence.extend(result.tokens[row])
+        if len(tokens) > 1:  # all but the last were drafts, and have been computed
+            self._cache.confirm(sequence, len(sequence.tokens) - 1, None)
         update = Update(sequence.request.id, tokens, finish)
         if row in result.pooled:
             update.pooled = result.pooled[row]
@@ -248,6 +258,8 @@ class Scheduler:
     def _finish(self, sequence: Sequence) -> None:
         sequence.finished = True
         del self._sequences[sequence.request.id]
+        if self._speculator:
+            self._speculator.finish(sequence)
         if sequence.slot is not None and sequence not in self._draining:
             self._running.remove(sequence)
             self._vacate(sequence)

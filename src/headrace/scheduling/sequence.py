@@ -47,6 +47,11 @@ class Sequence:
         return len(self.tokens) - len(self.request.prompt)
 
     @property
+    def scope(self) -> bytes:
+        """Requests may share what they have computed or written only if this is the same."""
+        return self._keys[0]
+
+    @property
     def reusable(self) -> int:
         """How many leading tokens may come from the cache: those whose logits nobody needs."""
         if self.request.pooling and self.request.pooling.every_token:

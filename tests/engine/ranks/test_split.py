@@ -58,6 +58,12 @@ def assert_serves(engine, reference, prompts=PROMPTS):
     assert again[1].cached_tokens > 0
 
 
+def test_every_rank_makes_and_accepts_the_same_drafts(split, dense):
+    engine = split(dense, 2, speculative_config={"model": str(dense), "self_tuning": False})
+    assert_serves(engine, Reference(dense), PROMPTS[:3])
+    assert sum(engine.load.acceptance.accepted) > 0
+
+
 @pytest.mark.parametrize(("width", "stages"), [(2, 1), (4, 1), (1, 3), (2, 2)])
 def test_a_dense_model_matches(split, dense, width, stages):
     assert_serves(split(dense, width, stages, async_scheduling=stages != 3), Reference(dense))

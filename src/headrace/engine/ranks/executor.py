@@ -20,7 +20,7 @@ from headrace.platforms.collectives import LOOPBACK, Seat, open_store
 from headrace.protocol.array import Array
 from headrace.protocol.messages import Failed
 from headrace.protocol.step import StepPlan, StepResult
-from headrace.runner.runner import LaunchSampling, PendingStep
+from headrace.runner.finisher import LaunchSampling, PendingStep
 from headrace.runner.sampler import Masks
 
 
@@ -57,6 +57,10 @@ class Executor:
         sampled, self._sampled = self._sampled, []
         self._tell(Launch(plan, sampled))
         return partial(self._sample, plan)
+
+    def drafts(self) -> dict[int, list[int]]:
+        """As `Runner.drafts`. The ranks report none, so a constrained row is planned none."""
+        return {}
 
     def _sample(self, plan: StepPlan, masks: Masks | None) -> PendingStep:
         self._tell(Sample(masks and (Array.of(masks.masks), Array.of(masks.picks), masks.complete)))
@@ -138,5 +142,8 @@ def _merge(ranks: list[Loaded]) -> Loaded:
     first = ranks[0]
     resumes = all(each.ready.capacity.resumes_at_pages for each in ranks)
     capacity = structs.replace(first.ready.capacity, resumes_at_pages=resumes)
+    if capacity.drafting:
+        drafting = structs.replace(capacity.drafting, under_grammars=False)
+        capacity = structs.replace(capacity, drafting=drafting)
     description = f"{len(ranks)} ranks on {first.description}"
     return Loaded(structs.replace(first.ready, capacity=capacity), first.runs_ahead, description)

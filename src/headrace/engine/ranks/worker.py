@@ -26,7 +26,7 @@ from headrace.log import configure_logging
 from headrace.models.files import METADATA, fetch
 from headrace.platforms.collectives import join, share_cores
 from headrace.protocol.messages import Failed
-from headrace.runner.runner import PendingStep
+from headrace.runner.finisher import PendingStep
 from headrace.runner.sampler import Masks
 
 logger = logging.getLogger("headrace.engine")
