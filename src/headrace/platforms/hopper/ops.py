@@ -55,8 +55,7 @@ def attend(
     plan = batch.plans[spec]
     output = query.new_empty(len(query), spec.heads, spec.cache.value_dim)
     if batch.shape.chunks:
-        plain = sinks is None and cache.keys.dtype is query.dtype
-        if GLUON_VERIFIED and plain and tuned.covers(plan.heads, query):
+        if GLUON_VERIFIED and sinks is None and tuned.covers(plan.heads, query):
             tuned.prefill(query, cache, batch, plan, output)
         else:
             tile = LATENT_PREFILL.get(spec.cache) if query.element_size() == 2 else None

@@ -8,6 +8,9 @@ the tile before.
 Tiles are visited newest first, so that only the first one or two need a mask. What follows a
 request's last token in its page may be NaN, so that page is copied shifted to its end: the copy
 engine fills the rows before it with zeros.
+
+An FP8 cache lands in rings of its own. The copying warps, now two for each ring, widen it from there
+to float16, in which the queries are then multiplied too.
 """
 
 import torch
@@ -30,12 +33,13 @@ from headrace.platforms.gpu.attention.tiling import device_size
 from headrace.platforms.hopper.ring import (
     COPIER_REGISTERS,
     LAUNCH,
-    PANEL,
     READER_REGISTERS,
     TILE_LAYOUT,
     await_slot,
+    await_vacancy,
     claim,
     make_ring,
+    publish,
     release,
     slot_of,
     stage_of,
@@ -45,9 +49,15 @@ from headrace.platforms.hopper.ring import (
 ROWS = gl.constexpr(PREFILL_ROWS.value // 2)  # of one warp group
 KEYS = gl.constexpr(128)
 STAGES = gl.constexpr(2)
-PAGE_LAYOUT = gl.constexpr(gl.NVMMASharedLayout(128, 16, rank=3))
+WIDENED_ROWS, WIDENING_WARPS = gl.constexpr(16), gl.constexpr(2)  # at a time; for each ring
 ROW_LAYOUT = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
 SCORE_LAYOUT = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, KEYS.value, 16]))
+
+
+@gluon.constexpr_function
+def _layout(bits: int, dims: int, rank: int) -> gl.NVMMASharedLayout:
+    """Of cache entries in shared memory. A copy is as wide as the swizzle."""
+    return gl.NVMMASharedLayout(min(128, dims * bits // 8), bits, rank=rank)
 
 
 @gluon.jit
@@ -67,17 +77,47 @@ def _read_piece(work: gl.tensor, items: gl.tensor, lap: gl.tensor, G: gl.constex
 
 
 @gluon.jit
+def _widen(narrow: gl.tuple, ring: gl.tuple, step: gl.tensor) -> None:
+    """Move a tile that is landing in the `narrow` ring to the one that the warp groups read."""
+    ACROSS: gl.constexpr = ring[0].shape[2] // 8
+    LAYOUT: gl.constexpr = gl.BlockedLayout(
+        [1, 8], [32 // ACROSS, ACROSS], [WIDENING_WARPS, 1], [1, 0]
+    )
+    await_slot(narrow, step)
+    await_vacancy(ring, step)
+    source, target = slot_of(narrow, step), slot_of(ring, step)
+    part = source.slice(0, WIDENED_ROWS).load(LAYOUT)
+    for end in gl.static_range(WIDENED_ROWS, KEYS + WIDENED_ROWS, WIDENED_ROWS):
+        wide = part.to(target.dtype)
+        if end < KEYS:
+            part = source.slice(end, WIDENED_ROWS).load(LAYOUT)
+        target.slice(end - WIDENED_ROWS, WIDENED_ROWS).store(wide)
+    fence_async_shared()
+    sync_group()
+    release(narrow, step)
+    publish(ring, step)
+
+
+@gluon.jit
 def _copy_pages(
-    cache: gl.tensor, ring: gl.tuple, pieces: gl.tuple, table: gl.tuple, G: gl.constexpr
+    cache: gl.tensor,
+    landing: gl.tuple,
+    ring: gl.tuple,
+    pieces: gl.tuple,
+    table: gl.tuple,
+    G: gl.constexpr,
 ) -> None:
-    """Keep one ring full, of keys or of values."""
+    """Keep one ring full, of keys or of values. `landing` is that ring, unless the cache is FP8."""
     work, items = pieces
-    slots = ring[0]
+    BYTES: gl.constexpr = cache.dtype.primitive_bitwidth // 8
     PAGE: gl.constexpr = G.page
     PAGES: gl.constexpr = KEYS // PAGE
-    PANELS: gl.constexpr = G.key_dim // PANEL
+    WIDTH: gl.constexpr = cache.block_shape[2]
+    PANELS: gl.constexpr = G.key_dim // WIDTH
     # A tile is laid out as whole panels, one after the other.
-    boxes = slots._reinterpret(slots.dtype, [STAGES * PANELS * PAGES, 1, PAGE, PANEL], PAGE_LAYOUT)
+    boxes = landing[0]._reinterpret(
+        cache.dtype, [STAGES * PANELS * PAGES, 1, PAGE, WIDTH], cache.layout
+    )
     step = 0
     for lap in range(gl.cdiv(items, gl.num_programs(0))):
         tiles, kv_head, slot, _start, count, position, _row = _read_piece(work, items, lap, G)
@@ -87,14 +127,20 @@ def _copy_pages(
             numbers: gl.tuple = ()
             for page in gl.static_range(PAGES):
                 numbers += (gl.load(pages + gl.minimum(first + page, (length - 1) // PAGE)),)
-            stage, landed = stage_of(ring, step), claim(ring, step, KEYS * G.key_dim * 2)
+            stage, landed = stage_of(ring, step), claim(landing, step, KEYS * G.key_dim * BYTES)
             for page in gl.static_range(PAGES):
                 shift = gl.minimum(length - (first + page + 1) * PAGE, 0)
                 for panel in gl.static_range(PANELS):
-                    corner = [numbers[page] * G.kv_heads + kv_head, shift, panel * PANEL]
+                    corner = [numbers[page] * G.kv_heads + kv_head, shift, panel * WIDTH]
                     box = boxes.index((stage * PANELS + panel) * PAGES + page)
                     tma.async_copy_global_to_shared(cache, corner, landed, box)
+            if BYTES == 1:  # noqa: SIM102
+                if step > 0:
+                    _widen(landing, ring, step - 1)
             step += 1
+    if BYTES == 1:  # noqa: SIM102
+        if step > 0:
+            _widen(landing, ring, step - 1)
 
 
 @gluon.jit
@@ -131,7 +177,7 @@ def _attend_rows(
     work, items = pieces
     keys, values = rings
     DIMS: gl.constexpr = G.key_dim
-    DTYPE: gl.constexpr = queries.dtype.element_ty
+    DTYPE: gl.constexpr = staging.dtype
     SUM_LAYOUT: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, DIMS, 16])
     OPERAND: gl.constexpr = gl.DotOperandLayout(0, SUM_LAYOUT, 2)
     BY_SCORE_ROW: gl.constexpr = gl.SliceLayout(1, SCORE_LAYOUT)
@@ -144,7 +190,7 @@ def _attend_rows(
         if tiles > 0:
             first_row += HALF * ROWS
             source, real = _row_pointers(queries, query_stride, start, count, first_row, kv_head, G)
-            query.store(gl.load(source, real, 0.0))
+            query.store(gl.load(source, real, 0.0).to(DTYPE))
             fence_async_shared()
             sync_group()
             length = position + count
@@ -188,10 +234,12 @@ def _attend_rows(
             step += tiles
             weighted = warpgroup_mma(operand, slot_of(values, step - 1), weighted)
             release(values, step - 1)
-            query.store((weighted * gl.convert_layout(1 / total, BY_SUM_ROW)[:, None]).to(DTYPE))
+            weighted *= gl.convert_layout(1 / total, BY_SUM_ROW)[:, None]
+            result = query._reinterpret(output.dtype.element_ty, [ROWS, DIMS], TILE_LAYOUT)
+            result.store(weighted.to(result.dtype))
             stride = G.kv_heads * G.group * DIMS
             target, real = _row_pointers(output, stride, start, count, first_row, kv_head, G)
-            gl.store(target, query.load(ROW_LAYOUT), real)
+            gl.store(target, result.load(ROW_LAYOUT), real)
 
 
 @gluon.jit
@@ -224,20 +272,30 @@ def hopper_prefill_kernel(
     G: gl.constexpr,
 ) -> None:
     """An item is a (piece, KV head); the portable prefill kernel says what a piece is."""
-    DTYPE: gl.constexpr = queries.dtype.element_ty
+    NARROW: gl.constexpr = keys.dtype.primitive_bitwidth == 8
+    DTYPE: gl.constexpr = gl.float16 if NARROW else queries.dtype.element_ty
+    COPIERS: gl.constexpr = WIDENING_WARPS if NARROW else 1
     DIMS: gl.constexpr = G.key_dim
     staging = gl.allocate_shared_memory(DTYPE, [2, ROWS, DIMS], TILE_LAYOUT)
     rings = make_ring(DTYPE, STAGES, KEYS, DIMS), make_ring(DTYPE, STAGES, KEYS, DIMS)
+    if NARROW:
+        landings = (
+            make_ring(keys.dtype, STAGES, KEYS, DIMS, 1, _layout(8, DIMS, 2)),
+            make_ring(keys.dtype, STAGES, KEYS, DIMS, 1, _layout(8, DIMS, 2)),
+        )
+    else:
+        landings = rings
     fence_async_shared()
     tensors, pieces = (queries, query_stride, output), (work, items)
+    table = page_table, table_stride
     gl.warp_specialize(
         [
             (_attend_rows, (tensors, staging, rings, pieces, G, gl.constexpr(0))),
             (_attend_rows, (tensors, staging, rings, pieces, G, gl.constexpr(1))),
-            (_copy_pages, (keys, rings[0], pieces, (page_table, table_stride), G)),
-            (_copy_pages, (values, rings[1], pieces, (page_table, table_stride), G)),
+            (_copy_pages, (keys, landings[0], rings[0], pieces, table, G)),
+            (_copy_pages, (values, landings[1], rings[1], pieces, table, G)),
         ],
-        [4, 1, 1],
+        [4, COPIERS, COPIERS],
         [READER_REGISTERS, COPIER_REGISTERS, COPIER_REGISTERS],
     )
 
@@ -252,10 +310,10 @@ def covers(heads: Geometry, query: Tensor) -> bool:
 
 
 def prefill(query: Tensor, cache: KVCache, batch: Batch, plan: Plan, output: Tensor) -> None:
-    box = [1, plan.heads.page, PANEL.value]
-    keys, values = (
-        TensorDescriptor.from_tensor(half.flatten(0, 1), box, PAGE_LAYOUT.value) for half in cache
-    )
+    size = cache.keys.element_size()
+    layout = _layout(8 * size, plan.heads.key_dim, 3)
+    box = [1, plan.heads.page, layout.swizzle_byte_width // size]
+    keys, values = (TensorDescriptor.from_tensor(half.flatten(0, 1), box, layout) for half in cache)
     items = len(plan.prefill_work) * plan.heads.kv_heads
     hopper_prefill_kernel[(min(items, device_size(query.device).processors),)](
         query, keys, values, batch.page_table, plan.prefill_work, output,

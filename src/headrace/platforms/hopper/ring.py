@@ -1,4 +1,4 @@
-"""A ring of slots in shared memory, filled by one warp and read by two warp groups.
+"""A ring of slots in shared memory, filled by one partition of warps and read by others.
 
 A ring is (slots, full, free), with one barrier of each kind to a slot. Every partition counts its
 own steps; step n uses slot n % size, and the size is a power of two.
@@ -18,14 +18,19 @@ sync_group = getattr(gl, "barrier", None) or gl.thread_barrier  # renamed in Tri
 
 @gluon.jit
 def make_ring(
-    DTYPE: gl.constexpr, SIZE: gl.constexpr, ROWS: gl.constexpr, COLUMNS: gl.constexpr
+    DTYPE: gl.constexpr,
+    SIZE: gl.constexpr,
+    ROWS: gl.constexpr,
+    COLUMNS: gl.constexpr,
+    READERS: gl.constexpr = 2,
+    LAYOUT: gl.constexpr = TILE_LAYOUT,
 ) -> gl.tuple:
-    slots = gl.allocate_shared_memory(DTYPE, [SIZE, ROWS, COLUMNS], TILE_LAYOUT)
+    slots = gl.allocate_shared_memory(DTYPE, [SIZE, ROWS, COLUMNS], LAYOUT)
     full = gl.allocate_shared_memory(gl.int64, [SIZE, 1], mbarrier.MBarrierLayout())
     free = gl.allocate_shared_memory(gl.int64, [SIZE, 1], mbarrier.MBarrierLayout())
     for index in gl.static_range(SIZE):
         mbarrier.init(full.index(index), 1)
-        mbarrier.init(free.index(index), 2)
+        mbarrier.init(free.index(index), READERS)
     return slots, full, free
 
 
@@ -40,9 +45,20 @@ def _phase(ring: gl.tuple, step: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def await_vacancy(ring: gl.tuple, step: gl.tensor) -> None:
+    mbarrier.wait(ring[2].index(stage_of(ring, step)), _phase(ring, step) ^ 1)
+
+
+@gluon.jit
+def publish(ring: gl.tuple, step: gl.tensor) -> None:
+    """For a slot that was filled by stores, once they are fenced."""
+    mbarrier.arrive(ring[1].index(stage_of(ring, step)))
+
+
+@gluon.jit
 def claim(ring: gl.tuple, step: gl.tensor, BYTES: gl.constexpr) -> gl.shared_memory_descriptor:
     """Wait until the slot is free. Returns the barrier on which copies of BYTES must land."""
-    mbarrier.wait(ring[2].index(stage_of(ring, step)), _phase(ring, step) ^ 1)
+    await_vacancy(ring, step)
     landed = ring[1].index(stage_of(ring, step))
     mbarrier.expect(landed, BYTES)
     return landed
