@@ -30,11 +30,23 @@ def dtype(target):
 
 @pytest.mark.parametrize("name", SPECS)
 def test_attention_reads_it(target, ops, dtype, name):
-    spec, rows = SPECS[name], [(133, 1), (70, 9)]
-    batch, query, cache = prepare(spec, rows, dtype, target.device, target.pads)
-    cache = KVCache(*(half.to(FP8) for half in cache))
-    expected = run(Ops, spec, batch, query.float(), KVCache(*(x.float() for x in cache)))[:10]
-    errors = (run(ops, spec, batch, query, cache)[:10] - expected).norm(dim=-1)
+    check(target, ops, dtype, SPECS[name], [(133, 1), (70, 9)])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("size", "page_size"), [(128, 64), (64, 16)])
+def test_long_prompts_read_it(target, ops, dtype, size, page_size):
+    if target.device == "cpu":
+        pytest.skip("sized for a GPU")
+    rows = [(0, 2048), (3001, 700), (5000, 1), (0, 5)]
+    check(target, ops, dtype, AttentionSpec(32, 0.1, PagedKV(8, size)), rows, page_size)
+
+
+def check(target, ops, dtype, spec, rows, page_size=16):
+    batch, query, cache = prepare(spec, rows, dtype, target.device, target.pads, page_size)
+    cache, real = KVCache(*(half.to(FP8) for half in cache)), sum(count for _, count in rows)
+    expected = run(Ops, spec, batch, query.float(), KVCache(*(x.float() for x in cache)))[:real]
+    errors = (run(ops, spec, batch, query, cache)[:real] - expected).norm(dim=-1)
     assert (errors / expected.norm(dim=-1)).max() < 2 * torch.finfo(dtype).eps
 
 

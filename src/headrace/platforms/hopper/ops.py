@@ -54,7 +54,7 @@ def attend(
 ) -> Tensor:
     plan = batch.plans[spec]
     output = query.new_empty(len(query), spec.heads, spec.cache.value_dim)
-    if batch.shape.chunks:
+    if len(plan.prefill_work):
         if GLUON_VERIFIED and sinks is None and tuned.covers(plan.heads, query):
             tuned.prefill(query, cache, batch, plan, output)
         else:

@@ -1,9 +1,13 @@
 """Paged attention.
 
-Rows of one token go to the decode kernel, cut along their context so that even one long request
-fills the device. Other rows go to the prefill kernel, cut along their queries. A planning kernel
-lists those pieces once a step, from lengths that only the device knows; the host launches as many
-programs as there could be pieces, and the spare ones return at once.
+Rows of one token, and the short rows of a step that verifies drafts, go to the decode kernel, cut
+along their context so that even one long request fills the device. Other rows go to the prefill
+kernel, cut along their queries. A planning kernel lists those pieces once a step, from lengths that
+only the device knows; the host launches as many programs as there could be pieces, and the spare
+ones return at once.
+
+Under a *uniform* plan no context is cut, and both kernels take tiles of one shape. A token's sums
+are then taken in one order, whichever kernel computes it and whatever else is in the batch.
 """
 
 from typing import Any
@@ -16,15 +20,21 @@ from headrace.platforms.gpu.attention.plan import make_plan
 from headrace.platforms.gpu.attention.prefill import prefill
 
 
-def plan_attention(batch: Batch, spec: AttentionSpec) -> Any:
-    return make_plan(batch, spec)
+def plan_attention(batch: Batch, spec: AttentionSpec, uniform: bool = False) -> Any:
+    return make_plan(batch, spec, uniform)
 
 
 def attend(
-    query: Tensor, cache: KVCache, batch: Batch, spec: AttentionSpec, sinks: Tensor | None = None
+    query: Tensor,
+    cache: KVCache,
+    batch: Batch,
+    spec: AttentionSpec,
+    sinks: Tensor | None = None,
+    chained: bool = False,
 ) -> Tensor:
     output = query.new_empty(len(query), spec.heads, spec.cache.value_dim)
-    if batch.shape.chunks:
-        prefill(query, cache, batch, batch.plans[spec], sinks, output)
-    decode(query, cache, batch, batch.plans[spec], sinks, output)
+    plan = batch.plans[spec]
+    if len(plan.prefill_work):
+        prefill(query, cache, batch, plan, sinks, output)
+    decode(query, cache, batch, plan, sinks, output, chained)
     return output

@@ -7,24 +7,33 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from headrace.ops.batch import AttentionSpec, Batch
+from headrace.ops.batch import AttentionSpec, Batch, KVCache
 from headrace.platforms.gpu.attention.geometry import Geometry, geometry_of, oldest_seen
-from headrace.platforms.gpu.attention.tiling import choose_split
+from headrace.platforms.gpu.attention.tiling import Tile, choose_split, choose_tiles
 
 FIELDS = tl.constexpr(8)  # int32s in one piece of work; the kernels say what they are
 PIECES = tl.constexpr(8)  # listed by one program
 # Multiples of every tile size, so that one plan serves any of them.
 PREFILL_ROWS = tl.constexpr(128)
 DECODE_KEYS = tl.constexpr(64)
+MOST_DECODED = 8  # tokens in a row that the decode kernel takes
+UNSPLIT = 1 << 30  # a span that no context reaches
 
 
 class Plan(NamedTuple):
     heads: Geometry
-    prefill_work: Tensor  # [pieces, FIELDS]
+    longest: int  # rows of up to this many tokens go to the decode kernel
+    uniform: bool  # a token gets the same bits from either kernel, whatever the batch
+    prefill_work: Tensor  # [pieces, FIELDS]; empty if no row can be longer
     decode_work: Tensor
-    partials: Tensor  # [decode pieces, heads, value_dim] float32: each piece's own attention
-    log_totals: Tensor  # [decode pieces, heads]: log2 of its softmax denominator
-    arrivals: Tensor  # [decode pieces, kv_heads]: finished pieces, counted at a row's first
+    partials: Tensor  # [decode pieces, longest, heads, value_dim] float32: a piece's attention
+    log_totals: Tensor  # [decode pieces, longest, heads]: log2 of its softmax denominator
+    arrivals: Tensor  # [decode pieces, longest, kv_heads]: finished pieces, at a row's first
+
+    def tiles(self, query: Tensor, cache: KVCache) -> tuple[Tile, Tile]:
+        """For prefill and for decode."""
+        sizes = query.element_size(), cache.keys.element_size()
+        return choose_tiles(self.heads, self.longest, self.uniform, *sizes, query.device)
 
 
 @triton.jit
@@ -58,9 +67,9 @@ def _locate(rows: tl.tensor, pieces: tl.tensor, piece: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def _cut(length: tl.tensor, span: tl.tensor, G: tl.constexpr) -> tl.tuple:
-    """The first position that the last of `length` tokens sees, and how many spans it sees."""
-    oldest = oldest_seen(tl.maximum(length - 1, 0), G)
+def _cut(length: tl.tensor, count: tl.tensor, span: tl.tensor, G: tl.constexpr) -> tl.tuple:
+    """The first position that the last `count` of `length` tokens see, and how many spans."""
+    oldest = oldest_seen(length - count, G)
     return oldest, tl.cdiv(length, span) - oldest // span
 
 
@@ -70,7 +79,7 @@ def _write(work: tl.tensor, piece: tl.tensor, capacity: tl.tensor, fields: tl.tu
         tl.store(work + piece * FIELDS + field, fields[field], piece < capacity)
 
 
-@triton.jit(do_not_specialize=["num_rows", "prefill_capacity", "decode_capacity"])
+@triton.jit(do_not_specialize=["num_rows", "prefill_capacity", "decode_capacity", "longest_row"])
 def plan_kernel(
     slots: tl.tensor,
     query_starts: tl.tensor,
@@ -83,6 +92,7 @@ def plan_kernel(
     decode_capacity: tl.tensor,
     decode_pieces: tl.tensor,
     shortest_piece: tl.tensor,
+    longest_row: tl.tensor,
     G: tl.constexpr,
     MAX_ROWS: tl.constexpr,
 ) -> None:
@@ -93,25 +103,29 @@ def plan_kernel(
     _, _, counts, lengths = _read_rows(batch, rows)
 
     # Cuts fall on multiples of `span`, so tiles sit at the same positions whatever the batch.
-    seen = tl.sum(tl.where(counts == 1, _cut(lengths, 1, G)[1], 0))
+    decodes = (counts > 0) & (counts <= longest_row)
+    seen = tl.sum(tl.where(decodes, _cut(lengths, counts, 1, G)[1], 0))
     span = tl.maximum(tl.cdiv(seen, decode_pieces), shortest_piece)
-    if G.latent:
-        # One program merges a row, and a piece's result is as large as 2 * group entries. At this
-        # span, merging the longest row takes as long as reading one piece of it.
-        longest = tl.max(tl.where(counts == 1, lengths, 0)).to(tl.float32)
-        span = tl.maximum(span, tl.sqrt(longest * (2 * G.group)).to(tl.int32))
+    if longest_row > (0 if G.latent else 1):
+        # One program merges a row, and a piece's result is as large as `entries` of the cache. At
+        # this span, merging the longest row takes as long as reading one piece of it.
+        entries = G.group * (2 if G.latent else longest_row)
+        longest = tl.max(tl.where(decodes, _cut(lengths, counts, 1, G)[1], 0)).to(tl.float32)
+        span = tl.maximum(span, tl.sqrt(longest * entries).to(tl.int32))
     span = tl.cdiv(span, DECODE_KEYS) * DECODE_KEYS
-    row, leader = _locate(rows, tl.where(counts == 1, _cut(lengths, span, G)[1], 0), piece)
+    row, leader = _locate(rows, tl.where(decodes, _cut(lengths, counts, span, G)[1], 0), piece)
     slot, start, count, length = _read_rows(batch, row)
-    oldest, siblings = _cut(length, span, G)
+    oldest, siblings = _cut(length, count, span, G)
     cut = (oldest // span + piece - leader) * span
     first, end = tl.maximum(cut, oldest), tl.minimum(cut + span, length)
-    _write(decode_work, piece, decode_capacity, (siblings, slot, start, first, end, leader))
-    for head in range(G.kv_heads):
-        tl.store(arrivals + piece * G.kv_heads + head, 0, piece < decode_capacity)
+    fields = siblings, slot, start, first, end, leader, count, length
+    _write(decode_work, piece, decode_capacity, fields)
+    counters = longest_row * G.kv_heads
+    for counter in range(counters):
+        tl.store(arrivals + piece * counters + counter, 0, piece < decode_capacity)
 
     if tl.program_id(0) * PIECES < prefill_capacity:
-        parts = tl.where(counts > 1, tl.cdiv(counts * G.group, PREFILL_ROWS), 0)
+        parts = tl.where(counts > longest_row, tl.cdiv(counts * G.group, PREFILL_ROWS), 0)
         row, leader = _locate(rows, parts, piece)
         slot, start, count, length = _read_rows(batch, row)
         # A row's last part has the most keys to read, so it goes first.
@@ -119,25 +133,33 @@ def plan_kernel(
         _write(prefill_work, piece, prefill_capacity, (count, slot, start, length - count, part))
 
 
-def make_plan(batch: Batch, spec: AttentionSpec) -> Plan:
+def make_plan(batch: Batch, spec: AttentionSpec, uniform: bool = False) -> Plan:
     heads, shape = geometry_of(spec, batch.page_size), batch.shape
     split = choose_split(heads.kv_heads, batch.slots.device)
     # Each row may end in a short piece, and under a window it may begin with one too.
     decode = split.pieces + shape.rows * (2 if heads.window else 1)
-    prefill = shape.chunks and shape.tokens * heads.group // PREFILL_ROWS.value + shape.chunks
+    if uniform:
+        split, decode = split._replace(shortest=UNSPLIT), shape.rows
+    longest, prefill = 1, 0
+    if shape.chunks and 0 < shape.longest <= MOST_DECODED:
+        longest = shape.longest
+    elif shape.chunks:
+        prefill = shape.tokens * heads.group // PREFILL_ROWS.value + shape.chunks
     empty = batch.slots.new_empty
     plan = Plan(
         heads,
-        prefill_work=empty(max(prefill, 1), FIELDS.value),
+        longest,
+        uniform,
+        prefill_work=empty(prefill, FIELDS.value),
         decode_work=empty(decode, FIELDS.value),
-        partials=empty(decode, spec.heads, heads.value_dim, dtype=torch.float32),
-        log_totals=empty(decode, spec.heads, dtype=torch.float32),
-        arrivals=empty(decode, heads.kv_heads),
+        partials=empty(decode, longest, spec.heads, heads.value_dim, dtype=torch.float32),
+        log_totals=empty(decode, longest, spec.heads, dtype=torch.float32),
+        arrivals=empty(decode, longest, heads.kv_heads),
     )
     plan_kernel[(triton.cdiv(max(prefill, decode), PIECES.value),)](
         batch.slots, batch.query_starts, batch.context_lens,
         plan.prefill_work, plan.decode_work, plan.arrivals,
-        shape.rows, prefill, decode, split.pieces, split.shortest,
+        shape.rows, prefill, decode, split.pieces, split.shortest, longest,
         heads, max(2, triton.next_power_of_2(len(batch.page_table))),
     )  # fmt: skip
     return plan

@@ -13,7 +13,7 @@ from headrace.platforms.gpu.attention.softmax import (
     load_parts,
     start_softmax,
 )
-from headrace.platforms.gpu.attention.tiling import Tile, choose_tiles
+from headrace.platforms.gpu.attention.tiling import Tile
 
 
 @triton.jit
@@ -82,9 +82,10 @@ def prefill(
     tile: Tile | None = None,
 ) -> None:
     """Write the rows of several tokens to `output`."""
-    tile = tile or choose_tiles(plan.heads, query.element_size(), query.device)[0]
+    tile = tile or plan.tiles(query, cache)[0]
     tiles = len(plan.prefill_work) * PREFILL_ROWS.value // tile.rows
     prefill_kernel[(tiles * plan.heads.kv_heads,)](
         query, *cache, sinks, batch.page_table, plan.prefill_work, output,
         query.stride(0), batch.page_table.stride(0), plan.heads, **tile.options(),
+        enable_fp_fusion=not plan.uniform,
     )  # fmt: skip

@@ -103,9 +103,9 @@ def attend_tiles(
                 visible &= positions[None, :] >= bounds[0]
             scores = tl.where(visible, scores, HIDDEN)
         new_best = tl.maximum(best, tl.max(scores, 1) * G.scale)
-        weights = tl.exp2(scores * G.scale - new_best[:, None])
+        weights = tl.exp2(tl.fma(scores, G.scale, -new_best[:, None]))
         decay = tl.exp2(best - new_best)
-        total, best = total * decay + tl.sum(weights, 1), new_best
+        total, best = tl.fma(total, decay, tl.sum(weights, 1)), new_best
         if G.latent:
             value = leading
         else:

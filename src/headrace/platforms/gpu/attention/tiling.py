@@ -37,8 +37,25 @@ class DeviceSize(NamedTuple):
 
 
 @cache
-def choose_tiles(heads: Geometry, element_size: int, device: torch.device) -> tuple[Tile, Tile]:
-    """For prefill and for decode."""
+def choose_tiles(
+    heads: Geometry, longest: int, uniform: bool, size: int, held: int, device: torch.device
+) -> tuple[Tile, Tile]:
+    """For prefill and for decode. An element of a query has `size` bytes, and of the cache `held`.
+
+    `longest` and `uniform` are the plan's.
+    """
+    prefill, decode = _plain_tiles(heads, size, device)
+    if uniform:  # a tile's shape decides the order in which its weights are summed
+        tile = prefill._replace(rows=max(prefill.rows, decode.rows))
+        return tile, tile
+    rows = max(decode.rows, min(padded(heads.group * longest), prefill.rows))
+    stages = decode.stages
+    if held == 1 and decode.keys == 64:  # to have as many bytes on their way as with 16 bits
+        stages += 1
+    return prefill, decode._replace(rows=rows, stages=stages)
+
+
+def _plain_tiles(heads: Geometry, element_size: int, device: torch.device) -> tuple[Tile, Tile]:
     group = padded(heads.group)
     key_bytes = (heads.key_block + heads.value_block) * element_size
     stages = 3 if device_size(device).shared_memory >= LARGE_SHARED_MEMORY else 2
