@@ -1,7 +1,7 @@
 """A ring of slots in shared memory, filled by one partition of warps and read by others.
 
 A ring is (slots, full, free), with one barrier of each kind to a slot. Every partition counts its
-own steps; step n uses slot n % size, and the size is a power of two.
+own steps; step n uses slot n % size.
 """
 
 from triton.experimental import gluon
@@ -36,12 +36,12 @@ def make_ring(
 
 @gluon.jit
 def stage_of(ring: gl.tuple, step: gl.tensor) -> gl.tensor:
-    return step & ring[0].shape[0] - 1
+    return (step.to(gl.uint32) % ring[0].shape[0]).to(gl.int32)
 
 
 @gluon.jit
 def _phase(ring: gl.tuple, step: gl.tensor) -> gl.tensor:
-    return (step & ring[0].shape[0] != 0).to(gl.int32)
+    return (step.to(gl.uint32) // ring[0].shape[0] & 1).to(gl.int32)
 
 
 @gluon.jit

@@ -97,9 +97,9 @@ def choose_kernel(
     tl.store(shares + token * R.top_k + ranks, scores * R.scale, chosen)
 
 
-def route(x: Tensor, router: Router, chained: bool = False) -> Routes:
+def route(x: Tensor, router: Router, chained: bool = False, uniform: bool = False) -> Routes:
     rule, matrix, bias, correction = router
-    tokens, (count, hidden), tile = len(x), matrix.shape, router_tile(x)
+    tokens, (count, hidden), tile = len(x), matrix.shape, router_tile(x, uniform)
     logits = x.new_empty(tokens, count, dtype=torch.float32)
     logits_kernel[(triton.cdiv(tokens, tile.rows) * triton.cdiv(count, tile.columns),)](
         x, matrix, bias, logits, tokens, count, hidden, **tile.options(), **chain(chained)

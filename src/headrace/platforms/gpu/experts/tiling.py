@@ -36,8 +36,13 @@ def expert_tile(x: Tensor, tokens_per_expert: float) -> Tile:
     return _fitted(SOME if tokens_per_expert <= SOME_TOKENS else MANY, x)
 
 
-def router_tile(x: Tensor) -> Tile:
-    return _fitted(NARROW_ROUTER if len(x) <= NARROW_ROUTER_TOKENS else WIDE_ROUTER, x)
+def uniform_tile(x: Tensor) -> Tile:
+    """One for any number of tokens, since tiles of other heights may use other instructions."""
+    return _fitted(SOME, x)
+
+
+def router_tile(x: Tensor, uniform: bool = False) -> Tile:
+    return _fitted(NARROW_ROUTER if uniform or len(x) <= NARROW_ROUTER_TOKENS else WIDE_ROUTER, x)
 
 
 def _fitted(tile: Tile, x: Tensor) -> Tile:
