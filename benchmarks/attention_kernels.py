@@ -1,7 +1,7 @@
 """Times one layer of llama-3.1-8b's attention, in microseconds, with each of several tiles.
 
-A tile is (rows, keys, warps, stages). The first line of a case is what the engine chooses; "uniform"
-is what it runs under --deterministic, and "same" marks the tiles that give the same bits as that.
+A tile is (rows, keys, warps, stages). The first line of a case is what the engine chooses.
+"uniform" is what it runs under --deterministic, and "same" marks the tiles that give those bits.
 """
 
 import argparse

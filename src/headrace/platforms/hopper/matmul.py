@@ -256,11 +256,12 @@ def linear(x: Tensor, weight: LinearWeight, gated: bool, tile: Tile) -> Tensor:
     down, across = cdiv(tokens, tile.tokens), cdiv(len(matrix), tile.columns)
     # As few programs as need no more laps, so that all of them share the memory to the end.
     laps = cdiv(down * across, tiling.device_size(x.device).processors)
+    rows, launch = tile.columns // runs, ONE_GROUP if tile.groups == 1 else LAUNCH
     hopper_linear_kernel[(cdiv(down * across, laps),)](
         TensorDescriptor.from_tensor(x, [tile.tokens, PANEL.value], TILE_LAYOUT.value),
-        TensorDescriptor.from_tensor(matrix, [tile.columns // runs, PANEL.value], TILE_LAYOUT.value),
+        TensorDescriptor.from_tensor(matrix, [rows, PANEL.value], TILE_LAYOUT.value),
         result if bias is None else bias, result,
         tokens, result.shape[1], down, across, cdiv(inputs, tile.depth),
-        tile, bias is not None, gated, **(ONE_GROUP if tile.groups == 1 else LAUNCH), launch_pdl=True,
+        tile, bias is not None, gated, **launch, launch_pdl=True,
     )  # fmt: skip
     return result

@@ -9,8 +9,8 @@ Tiles are visited newest first, so that only the first one or two need a mask. W
 request's last token in its page may be NaN, so that page is copied shifted to its end: the copy
 engine fills the rows before it with zeros.
 
-An FP8 cache lands in rings of its own. The copying warps, now two for each ring, widen it from there
-to float16, in which the queries are then multiplied too.
+An FP8 cache lands in rings of its own. The copying warps, now two for each ring, widen it from
+there to float16, in which the queries are then multiplied too.
 """
 
 import torch
