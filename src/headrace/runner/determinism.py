@@ -1,5 +1,7 @@
 """Puts a model under the guard of `deterministic`, or says why it cannot be."""
 
+from collections.abc import Callable
+
 from torch import nn
 
 from headrace.models.base import Model
@@ -22,3 +24,10 @@ def watch(model: Model, guard: Guard) -> None:
         vars(model.head)["forward"] = guard.around(model.head.forward, last=True)
     else:
         model.head = guard.around(model.head, last=True)
+
+
+def settle(guard: Guard, try_out: Callable[[list[int]], None], longest: int) -> None:
+    """Show the guard steps of several sizes, so that what it refuses is refused at start-up."""
+    for count in (3, 2, 1):
+        try_out([min(count, longest)])
+    guard.settle()

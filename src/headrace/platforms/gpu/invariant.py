@@ -14,8 +14,10 @@ from headrace.platforms.gpu.experts.tiling import uniform_tile
 from headrace.platforms.gpu.ops import TritonOps
 
 
-def run_experts(x: Tensor, routes: Routes, weights: Any, shared: Tensor | None = None) -> Tensor:
-    return run_grouped(x, routes, weights, shared, False, uniform_tile(x))
+def run_experts(
+    x: Tensor, routes: Routes, weights: Any, shared: Tensor | None = None, chained: bool = False
+) -> Tensor:
+    return run_grouped(x, routes, weights, shared, chained, uniform_tile(x))
 
 
 def sample(logits: Tensor, params: SamplingTable, slots: Tensor, lengths: Tensor) -> Tensor:
@@ -24,9 +26,9 @@ def sample(logits: Tensor, params: SamplingTable, slots: Tensor, lengths: Tensor
 
 
 class InvariantOps(TritonOps):
-    linear = staticmethod(matmul.linear)
+    linear = staticmethod(partial(matmul.linear, gated=False))
     gated_linear = staticmethod(partial(matmul.linear, gated=True))
     route = staticmethod(partial(routing.route, uniform=True))
-    run_experts = staticmethod(run_experts)
+    run_experts = staticmethod(partial(run_experts, chained=False))
     plan_attention = staticmethod(partial(attention.plan_attention, uniform=True))
     sample = staticmethod(sample)

@@ -5,11 +5,13 @@ from typing import Any
 
 from torch import Tensor
 
+from headrace.ops.batch import AttentionSpec, Batch, KVCache
 from headrace.ops.experts import Routes
 from headrace.ops.matmul import LinearWeight
-from headrace.platforms.gpu import attention
 from headrace.platforms.gpu import matmul as portable
 from headrace.platforms.gpu.attention import tiling
+from headrace.platforms.gpu.attention.decode import decode
+from headrace.platforms.gpu.attention.prefill import prefill
 from headrace.platforms.gpu.experts import routing
 from headrace.platforms.gpu.experts.grouped import run_grouped
 from headrace.platforms.gpu.experts.tiling import SOME_TOKENS, expert_tile
@@ -29,15 +31,28 @@ def linear(x: Tensor, weight: LinearWeight, gated: bool = False) -> Tensor:
     return matmul.linear(x, weight, gated, tile)
 
 
-def run_experts(x: Tensor, routes: Routes, weights: Any, shared: Tensor | None = None) -> Tensor:
+def run_experts(
+    x: Tensor, routes: Routes, weights: Any, shared: Tensor | None = None, chained: bool = False
+) -> Tensor:
     """Leaves out the tile for few tokens, which uses another instruction."""
     tile = expert_tile(x, max(routes.experts.numel() / len(weights.down), SOME_TOKENS))
-    return run_grouped(x, routes, weights, shared, True, tile)
+    return run_grouped(x, routes, weights, shared, chained, tile)
+
+
+def attend(
+    query: Tensor, cache: KVCache, batch: Batch, spec: AttentionSpec, sinks: Tensor | None = None
+) -> Tensor:
+    """Leaves out Hopper's prefill kernel, which visits tiles newest first."""
+    output, plan = query.new_empty(len(query), spec.heads, spec.cache.value_dim), batch.plans[spec]
+    if len(plan.prefill_work):
+        prefill(query, cache, batch, plan, sinks, output)
+    decode(query, cache, batch, plan, sinks, output, chained=True)
+    return output
 
 
 class HopperInvariantOps(InvariantOps, HopperOps):
-    linear = staticmethod(linear)
+    linear = staticmethod(partial(linear, gated=False))
     gated_linear = staticmethod(partial(linear, gated=True))
     route = staticmethod(partial(routing.route, chained=True, uniform=True))
-    run_experts = staticmethod(run_experts)
-    attend = staticmethod(partial(attention.attend, chained=True))
+    run_experts = staticmethod(partial(run_experts, chained=True))
+    attend = staticmethod(attend)

@@ -91,7 +91,7 @@ def _copy_blocks(
         if GATED:  # noqa: SIM108
             rows = output, outputs + output
         else:
-            rows = (output,)
+            rows = (output,)  # type: ignore[assignment]
         for block in range(sizes[2]):
             stage = stage_of(ring, step)
             landed = claim(ring, step, (T.tokens + T.columns) * T.depth * 2)

@@ -18,8 +18,8 @@ def make_guard(config: EngineConfig, platform: Platform) -> Guard:
     """For one of our own platforms, which has chosen its invariant ops. Any other is refused."""
     if config.compile:
         raise refusal("compile, which fuses by the size of the batch")
-    if config.tensor_parallel_size != 1:
-        raise refusal("tensor_parallel_size, whose sums follow the size of the batch")
+    if config.tensor_parallel_size * config.pipeline_parallel_size > 1:
+        raise refusal("a tensor_parallel_size or pipeline_parallel_size over 1")
     if config.kernels == "reference":
         raise refusal("kernels='reference'")
     if config.device == "cpu":

@@ -30,11 +30,10 @@ def attend(
     batch: Batch,
     spec: AttentionSpec,
     sinks: Tensor | None = None,
-    chained: bool = False,
 ) -> Tensor:
     output = query.new_empty(len(query), spec.heads, spec.cache.value_dim)
     plan = batch.plans[spec]
     if len(plan.prefill_work):
         prefill(query, cache, batch, plan, sinks, output)
-    decode(query, cache, batch, plan, sinks, output, chained)
+    decode(query, cache, batch, plan, sinks, output)
     return output
