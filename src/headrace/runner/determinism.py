@@ -19,6 +19,7 @@ def watch(model: Model, guard: Guard) -> None:
         raise refusal("sparse attention")
     if not model.recordable:
         raise refusal("this model, which reads values from the batch to choose what to compute")
+    guard.reset()
     vars(model)["forward"] = guard.around(model.forward)
     if isinstance(model.head, nn.Module):
         vars(model.head)["forward"] = guard.around(model.head.forward, last=True)

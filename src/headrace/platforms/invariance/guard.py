@@ -44,6 +44,10 @@ class Guard(TorchDispatchMode):
     def __init__(self, held: Collection[str], product: Product) -> None:
         super().__init__()
         self._held, self._product = held, product
+        self.reset()
+
+    def reset(self) -> None:
+        """Begin on a model."""
         self._inside, self._watching = False, True
         self._sizes: set[tuple[int, ...]] = set()  # of what the substitutes have summed over
         self._learning, self._needed = True, False
