@@ -103,5 +103,7 @@ class EngineConfig:
     """Seeds the requests that bring no seed of their own."""
     profiler_config: dict[str, Any] = field(default_factory=dict)
     """A JSON object such as {"torch_profiler_dir": "traces"}, to trace the first steps."""
+    deterministic: bool = False
+    """Make tokens and logprobs bit-identical, whatever else is running. It is a little slower."""
     log_level: Literal["debug", "info", "warning", "error"] = "info"
     """Progress bars show at info and below."""

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy.typing as npt
 import torch
@@ -11,6 +11,9 @@ from torch import Tensor
 from headrace.config.engine import EngineConfig
 from headrace.ops.contracts import Ops
 from headrace.ops.mesh import Mesh
+
+if TYPE_CHECKING:
+    from headrace.platforms.invariance.guard import Guard
 
 
 class Platform(ABC):
@@ -38,6 +41,8 @@ class Platform(ABC):
     """It cannot run a model eagerly, so `compile` is always on."""
     mesh = Mesh()
     """Its collectives, if it is one of several that split a model."""
+    guard: "Guard | None" = None
+    """Set by the engine under `deterministic`."""
     memory_remedy: str
     """What a user can do to give the engine more memory, as the end of a sentence."""
 

@@ -10,6 +10,8 @@ from headrace.models.extensions import Extensions
 from headrace.ops.contracts import Ops
 from headrace.platforms import device_name, select_platform
 from headrace.platforms.base import Platform
+from headrace.platforms.invariance import make_guard
+from headrace.platforms.invariance.guard import refusal
 from headrace.plugin.discovery import blame, installed_plugins
 from headrace.plugin.record import Plugin
 
@@ -46,6 +48,12 @@ def assemble(config: EngineConfig) -> Assembly:
         platform.ops, platform.records_graphs = Ops(), False  # the references read from the device
     for name, offer in _offers(tuned, "ops").items():
         setattr(platform.ops, name, offer.value)
+    if config.deterministic:
+        for label, plugin in plugins.items():
+            replaces = label in tuned and (plugin.ops or plugin.layers or plugin.flat_models)
+            if replaces or plugin.models or device in plugin.platforms:
+                raise refusal(f"the plugin {label}, whose arithmetic it cannot vouch for")
+        platform.guard = make_guard(config, platform)
     if config.compile:
         from headrace.ops.opaque import OpaqueOps
 

@@ -15,6 +15,7 @@ from headrace.models.sizing import cache_dtype
 from headrace.platforms.base import Platform
 from headrace.protocol.request import Request, Sampling
 from headrace.protocol.step import Admission, Scoring, StateCopy, StepPlan
+from headrace.runner.determinism import settle, watch
 from headrace.runner.finisher import Drawer, Finisher, LaunchSampling, PendingStep, Pooler, Relay
 from headrace.runner.forward import Forward
 from headrace.runner.layout import Layout
@@ -27,6 +28,7 @@ from headrace.runner.state import SlotState
 
 WARM_UP_PAGES = 5  # any number that a compiler would not take for a special case
 WARM_UP_TOKENS = (1, 2, 8, 32, 128, 512, 2048)  # kernels may choose their tiles by the count
+WARM_UP_ROWS = (17, 33, 65, 129)  # and under `deterministic`, the head by the count of rows
 
 
 class Runner:
@@ -38,6 +40,8 @@ class Runner:
         speculating: Speculating | None = None,
     ) -> None:
         _settle_cache(config, platform, model.module)
+        if platform.guard:
+            watch(model.module, platform.guard)
         limits = choose_limits(config, platform, model)
         rows, tokens, saved_states = limits
         self._platform, self._model, compiled = platform, model.module, None
@@ -87,6 +91,8 @@ class Runner:
         self.capacity = structs.replace(capacity, drafting=self._finisher.drafting)
         self._planned = True
         allocate(self.capacity.num_pages, *cache_format)
+        if platform.guard:
+            settle(platform.guard, self._try_out, min(tokens, model.max_length - 1))
         if platform.records_graphs:
             # The paths that the rehearsal leaves out; no request should wait for their kernels.
             longest = model.max_length - 1
@@ -96,6 +102,8 @@ class Runner:
                     self._try_out([min(longest, left) for left in range(count, 0, -longest)])
             if rows > 1:
                 self._try_out([1, 1])  # a lone token's strides may differ from a batch's
+            for count in WARM_UP_ROWS if platform.guard else ():
+                self._try_out([1] * min(count, rows, tokens))
             for plan in self._finisher.trials(worst=False):
                 self.launch(plan)(None)()
             if self._model.recordable and not config.enforce_eager:

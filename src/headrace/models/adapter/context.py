@@ -22,6 +22,7 @@ class Target:
     dtype: torch.dtype
     page_size: int
     records_graphs: bool
+    deterministic: bool = False
 
 
 class Step:

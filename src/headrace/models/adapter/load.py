@@ -135,7 +135,8 @@ class _Loading:
                 original = self.definition.read(files, dtype, device)
         else:
             original = self.definition.dummy(dtype, device)
-        target = Target(ops, device, dtype, platform.page_size, platform.records_graphs)
+        ways = platform.records_graphs, platform.guard is not None
+        target = Target(ops, device, dtype, platform.page_size, *ways)
         expected = own_logits(original, short if long else None) if weights else None
         encoder = take_encoder(original, config, self.folder, platform)
         model = rewire(original, route, target, length)

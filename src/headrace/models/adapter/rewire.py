@@ -133,7 +133,7 @@ def _split_head_and_experts(model: Rewired, finish: Finish, target: Target) -> N
     outputs, model.hidden_size = finish.projection.weight.shape
     model.vocab_size, model.head = finish.logits.shape[-1], Head(finish, target)
     swap(model.definition, {finish.projection: Tap(model.step, outputs, target)})
-    static = target.records_graphs and model.states is None
+    static = (target.records_graphs or target.deterministic) and model.states is None
     swap(model.definition, stacked_experts(model.definition, static))
 
 

@@ -42,13 +42,15 @@ class GpuPlatform(AcceleratorPlatform):
         check_toolchain()
         hopper = torch.version.hip is None and torch.cuda.get_device_capability() == (9, 0)
         if config.kernels == "auto" and hopper and find_spec("headrace.platforms.hopper"):
+            from headrace.platforms.hopper.invariant import HopperInvariantOps
             from headrace.platforms.hopper.ops import PAGE_SIZE, HopperOps
 
             self.page_size = PAGE_SIZE
-            return HopperOps()
+            return HopperInvariantOps() if config.deterministic else HopperOps()
+        from headrace.platforms.gpu.invariant import InvariantOps
         from headrace.platforms.gpu.ops import TritonOps
 
-        return TritonOps()
+        return InvariantOps() if config.deterministic else TritonOps()
 
     def upload(self, array: npt.NDArray[Any], into: Tensor | None = None) -> Tensor:
         # torch reuses a pinned buffer only once the copy from it has run.

@@ -8,7 +8,7 @@ from torch import Tensor
 from headrace.ops.experts import ExpertWeights, Routes
 from headrace.platforms.gpu.chaining import await_inputs, chain
 from headrace.platforms.gpu.experts.product import activate, below, multiply
-from headrace.platforms.gpu.experts.tiling import expert_tile
+from headrace.platforms.gpu.experts.tiling import Tile, expert_tile
 
 FIELDS = tl.constexpr(4)  # int32s in a tile's entry: expert, first sorted pair, the expert's end
 SORTED_PAIRS = tl.constexpr(4096)  # read at a time
@@ -152,11 +152,16 @@ def sum_kernel(
 
 
 def run_grouped(
-    x: Tensor, routes: Routes, weights: ExpertWeights, shared: Tensor | None, chained: bool
+    x: Tensor,
+    routes: Routes,
+    weights: ExpertWeights,
+    shared: Tensor | None,
+    chained: bool,
+    tile: Tile | None = None,
 ) -> Tensor:
     (tokens, top_k), (count, hidden, inner) = routes.experts.shape, weights.down.shape
     pairs, launch = tokens * top_k, chain(chained)
-    tile = expert_tile(x, pairs / count)
+    tile = tile or expert_tile(x, pairs / count)
     capacity = min(pairs, pairs // tile.rows + count)  # as `_tiles_before`, for all experts
     order = x.new_empty(pairs, dtype=torch.int32)
     tiles = order.new_empty(capacity, FIELDS.value)
