@@ -90,8 +90,10 @@ def test_unwritten_indices_are_harmless():
         ("qwen3-0.6b", {"kernels": "portable", "model_impl": "transformers"}),
         ("qwen3-0.6b", {"quantization": "fp8"}),
         ("qwen3-30b-a3b", {}),
+        ("qwen3-0.6b", {"deterministic": True}),
+        ("qwen3-0.6b", {"speculative_config": {"method": "suffix"}}),
     ],
-    ids=["tuned", "rewired", "fp8", "experts"],
+    ids=["tuned", "rewired", "fp8", "experts", "deterministic", "speculating"],
 )
 def test_no_request_waits_for_a_kernel(shape, settings, caplog, monkeypatch, tmp_path):
     monkeypatch.setattr(TritonCompiler, "_stamp", lambda self, key: tmp_path / "stamp")
