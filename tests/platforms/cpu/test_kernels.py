@@ -49,7 +49,7 @@ def test_onednn_keeps_the_types_that_the_cpu_has_instructions_for(c_ops, monkeyp
 def test_weights_outlive_the_arena_and_do_not_overlap(monkeypatch):
     monkeypatch.setattr(arena, "CHUNK_BYTES", 4096)
     pool = arena.Arena()
-    tensors = [pool.empty(size, torch.float32).fill_(size) for size in (1, 700, 500, 5000, 3)]
+    tensors = [pool.zeros(size, torch.float32).fill_(size) for size in (1, 700, 500, 5000, 3)]
     del pool
     assert all((tensor == len(tensor)).all() for tensor in tensors)
     assert all(tensor.data_ptr() % arena.ALIGNMENT == 0 for tensor in tensors)

@@ -93,7 +93,7 @@ def test_work_that_may_depend_on_values_has_no_replay(reads):
         ({"family": "qwen3"}, {"dtype": "bfloat16"}, True),
         ({"family": "llama"}, {"dtype": "bfloat16", "quantization": "int4"}, True),
         ({"family": "gemma2", "head_dim": 32, "sliding_window": 9}, {"dtype": "float32"}, True),
-        ({"family": "mixtral"}, {"dtype": "float32"}, False),
+        ({"family": "mixtral"}, {"dtype": "float32"}, True),
     ],
     ids=["native", "quantized", "rewired", "experts"],
 )

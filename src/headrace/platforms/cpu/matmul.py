@@ -30,6 +30,14 @@ def has_instructions(dtype: torch.dtype) -> bool:
     return not emulates or torch.cpu._is_avx512_bf16_supported()
 
 
+def outruns_kernels(dtype: torch.dtype) -> bool:
+    """Whether oneDNN has instructions for this type that the C kernels do not use."""
+    if not has_instructions(dtype):
+        return False
+    paired = dtype == torch.bfloat16 and platform.machine() == "x86_64"
+    return not paired or torch.cpu._is_amx_tile_supported()
+
+
 def pack_linear(matrix: Tensor, bias: Tensor | None) -> LinearWeight:
     if _packable(matrix.dtype):
         matrix = torch.ops.mkldnn._reorder_linear_weight(matrix, TYPICAL_ROWS)

@@ -8,9 +8,11 @@ from torch import Tensor
 
 from headrace.config.engine import EngineConfig
 from headrace.ops.contracts import Ops
+from headrace.ops.experts import ExpertWeights, Routes
 from headrace.ops.matmul import LinearWeight
 from headrace.platforms.cpu import attention, experts, matmul, sampling
 from headrace.platforms.cpu.native import attention as native_attention
+from headrace.platforms.cpu.native import experts as native_experts
 from headrace.platforms.cpu.native import matmul as native_matmul
 from headrace.platforms.cpu.native import norm, quantized, rope, slots
 from headrace.platforms.cpu.native.build import BuildError
@@ -36,8 +38,8 @@ class TorchOps(Ops):
 class NativeOps(TorchOps):
     """The C kernels.
 
-    They multiply in float32, which 16-bit dot-product and matrix instructions outrun several times
-    over on many rows. So oneDNN keeps the linear layers of any type that the CPU has those for.
+    oneDNN keeps the plain linear layers of a type for which it has faster instructions, such as
+    AMX's. It sums in an order that follows the number of rows, so `invariant` keeps all in C.
     """
 
     rms_norm = staticmethod(norm.rms_norm)
@@ -46,15 +48,22 @@ class NativeOps(TorchOps):
     quantized_linear = staticmethod(quantized.quantized_linear)
     pack_quantized_experts = staticmethod(quantized.pack_quantized_experts)
     run_quantized_experts = staticmethod(quantized.run_quantized_experts)
+    route = staticmethod(native_experts.route)
     rope_and_store = staticmethod(rope.rope_and_store)
+    store_kv = staticmethod(rope.store_kv)
     plan_attention = staticmethod(native_attention.plan_attention)
     attend = staticmethod(native_attention.attend)
     gather_batch = staticmethod(slots.gather_batch)
     advance = staticmethod(slots.advance)
 
-    @staticmethod
-    def pack_linear(matrix: Tensor, bias: Tensor | None) -> LinearWeight:
-        if matmul.has_instructions(matrix.dtype):
+    def __init__(self, invariant: bool = False) -> None:
+        self._invariant = invariant
+
+    def _uses_onednn(self, dtype: torch.dtype) -> bool:
+        return not self._invariant and matmul.outruns_kernels(dtype)
+
+    def pack_linear(self, matrix: Tensor, bias: Tensor | None) -> LinearWeight:  # type: ignore[override]
+        if self._uses_onednn(matrix.dtype):
             return matmul.pack_linear(matrix, bias)
         return native_matmul.pack_linear(matrix, bias)
 
@@ -69,6 +78,19 @@ class NativeOps(TorchOps):
         if weight.matrix.is_mkldnn:
             return matmul.gated_linear(x, weight)
         return native_matmul.gated_linear(x, weight)
+
+    def pack_experts(self, weights: ExpertWeights) -> Any:
+        if self._uses_onednn(weights.down.dtype):
+            return TorchOps.pack_experts(weights)
+        return native_experts.pack_experts(weights)
+
+    @staticmethod
+    def run_experts(
+        x: Tensor, routes: Routes, weights: Any, shared: Tensor | None = None
+    ) -> Tensor:
+        if isinstance(weights, native_experts.Joined):
+            return native_experts.run_experts(x, routes, weights, shared)
+        return TorchOps.run_experts(x, routes, weights, shared)
 
 
 def select_ops(config: EngineConfig) -> Ops:
@@ -86,6 +108,6 @@ def select_ops(config: EngineConfig) -> Ops:
         return TorchOps()
     ops = NativeOps()
     if config.kv_cache_dtype != "auto":  # the C kernels read a cache of the model's own type
-        for name in ("rope_and_store", "plan_attention", "attend"):
+        for name in ("rope_and_store", "store_kv", "plan_attention", "attend"):
             setattr(ops, name, getattr(TorchOps, name))
     return ops

@@ -19,7 +19,7 @@ class Arena:
     def __init__(self) -> None:
         self._free = memoryview(b"")
 
-    def empty(self, elements: int, dtype: torch.dtype) -> Tensor:
+    def zeros(self, elements: int, dtype: torch.dtype) -> Tensor:
         size = -(-elements * dtype.itemsize // ALIGNMENT) * ALIGNMENT
         if size > len(self._free):
             chunk = mmap.mmap(-1, max(size, CHUNK_BYTES), flags=mmap.MAP_PRIVATE)

@@ -1,9 +1,9 @@
 // Causal attention over the paged cache, with a running softmax.
 //
 // A row's queries for one KV head are ordered (token, head in the group) and cut into blocks. A
-// block walks its keys a tile at a time, and only ever reads entries that have been written.
-// A decoding row has few queries, so its vectors run along head_dim. A prompt has many, so each
-// takes a lane, and nothing is summed across lanes.
+// block walks its keys a tile at a time, and only ever reads entries that have been written. A key's
+// position fixes its tile and its lane, and each query is summed by itself, so a token's result is
+// the same to the bit whether it is decoded, verified as a draft, or part of any chunk of a prompt.
 #include <float.h>
 #include <math.h>
 
@@ -11,10 +11,10 @@
 #include "team.h"
 
 enum {
-    KEY_TILE = 32,  // tiles start at multiples of this position, or at the window's edge
-    BLOCK_VECTORS = 3,
-    BLOCK = BLOCK_VECTORS * LANES,  // queries
-    STRIP = 4,                      // keys, or dimensions, whose sums share the registers
+    WIDE = 4,                        // vectors of keys, or of dimensions...
+    TALL = REGISTERS == 32 ? 6 : 3,  // ...and queries, whose sums share the registers
+    KEY_TILE = WIDE * LANES,
+    BLOCK = 48,  // queries
 };
 
 typedef struct {
@@ -30,206 +30,132 @@ typedef struct {
     double scale, softcap;  // a cap of 0 is none
 } Attention;
 
+typedef Floats PerKey[WIDE];
+
 typedef struct {
-    const int32_t *pages;
-    Index kv_head, count;
-    Index key_width, value_width;  // in vectors
-    Range visible;                 // the positions that any of the queries sees
-    const Element *queries[BLOCK];
-    Element *outputs[BLOCK];
-    int32_t oldest[BLOCK], newest[BLOCK];  // the positions that each query sees
-    float sinks[BLOCK];                    // -inf for none
-} Block;
+    Floats total;  // of the weights so far, in each lane
+    float peak;    // the highest score so far
+    int32_t oldest, newest;  // the positions that it sees
+    Element *output;
+} Query;
 
-INLINE Index tile_end(const Block *b, Index first) {
-    return min(b->visible.end, (first / KEY_TILE + 1) * KEY_TILE);
+// The part of one tile that a block sees.
+typedef struct {
+    Index start, first, end;  // the tile's first position, and the lanes that are seen
+    Index entries[KEY_TILE];  // in the cache. An unseen lane repeats the nearest that is seen
+} Tile;
+
+static void find_tile(Tile *tile, const Attention *a, const int32_t *pages, Index kv_head,
+                      Index start, Range visible) {
+    tile->start = start;
+    tile->first = max(visible.first - start, 0), tile->end = min(visible.end - start, KEY_TILE);
+    if (tile->end <= 0) return;
+    Index page = (start + tile->first) / a->page_size, offset = (start + tile->first) % a->page_size;
+    for (Index j = 0; j < KEY_TILE; j++) {
+        tile->entries[j] = (pages[page] * a->kv_heads + kv_head) * a->page_size + offset;
+        if (j >= tile->first && j + 1 < tile->end && ++offset == a->page_size) page++, offset = 0;
+    }
 }
 
-INLINE Floats capped(const Attention *a, Floats scores) {
+INLINE void prefetch(const Element *entry, Index size) {
+    for (Index d = 0; d < size; d += CACHE_LINE / sizeof(Element))
+        __builtin_prefetch(entry + d, 0, 2);
+}
+
+#ifdef ELEMENT_bfloat16
+enum { PACKED = 2 };  // dimensions that a lane carries through the transpose
+INLINE Floats load_packed(const Element *from, Index left) { return (Floats)load_pairs(from, left); }
+INLINE Floats unpack(Floats packed, int i) { return widen_half((Bits)packed, i); }
+#else
+enum { PACKED = 1 };
+INLINE Floats load_packed(const Element *from, Index left) { return load(from, left); }
+INLINE Floats unpack(Floats packed, int i) { return packed; }
+#endif
+
+// Widens a tile's keys into [head_dim] rows with a lane for each, and prefetches its values.
+static void gather_keys(PerKey *to, const Attention *a, const Tile *tile) {
+    for (Index v = 0; v < WIDE; v++) {
+        const Index *entries = tile->entries + v * LANES;
+        if (v * LANES >= tile->end || (v + 1) * LANES <= tile->first) {
+            for (Index d = 0; d < a->head_dim; d++) to[d][v] = splat(0);
+            continue;
+        }
+        for (Index d = 0; d < a->head_dim; d += PACKED * LANES) {
+            Floats square[LANES];
+            ROLLED (int i = 0; i < LANES; i++) {
+                square[i] = load_packed(a->keys + entries[i] * a->head_dim + d, a->head_dim - d);
+                __builtin_prefetch(a->values + entries[i] * a->value_stride + d, 0, 2);
+            }
+            transpose(square);
+            UNROLLED (int i = 0; i < PACKED * LANES; i++)
+                to[d + i][v] = unpack(square[i / PACKED], i % PACKED);
+        }
+    }
+}
+
+// Widens the values that are seen into rows `width` apart, and prefetches the next tile's keys.
+static void gather_values(Floats *to, Index width, const Attention *a, const Tile *tile,
+                          const Tile *next) {
+    for (Index j = tile->first; j < tile->end; j++, to += width) {
+        if (next->end > j) prefetch(a->keys + next->entries[j] * a->head_dim, a->head_dim);
+        widen_row(to, a->values + tile->entries[j] * a->value_stride, a->value_dim);
+        for (Index d = ceil_div(a->value_dim, LANES); d < width; d++) to[d] = splat(0);
+    }
+}
+
+// to = to * decays + left @ right, over WIDE vectors of columns. With no `decays`, it starts at zero.
+typedef struct {
+    Floats *to;           // [rows, width]
+    const float *decays;  // [rows]
+    const float *left;    // [rows, stride]
+    const Floats *right;  // [depth, width]
+    Index width, stride, depth;
+} Product;
+
+INLINE void multiply_rows(const Product *p, Index first, const int rows) {
+    Floats sums[TALL][WIDE], *to = p->to + first * p->width;
+    const float *left = p->left + first * p->stride;
+    const Floats *right = p->right;
+    UNROLLED (int r = 0; r < rows; r++)
+        UNROLLED (int v = 0; v < WIDE; v++)
+            sums[r][v] = p->decays ? to[r * p->width + v] * p->decays[first + r] : splat(0);
+    ROLLED (Index k = 0; k < p->depth; k++, right += p->width)
+        UNROLLED (int v = 0; v < WIDE; v++)
+            UNROLLED (int r = 0; r < rows; r++) sums[r][v] += left[r * p->stride + k] * right[v];
+    UNROLLED (int r = 0; r < rows; r++)
+        UNROLLED (int v = 0; v < WIDE; v++) to[r * p->width + v] = sums[r][v];
+}
+
+__attribute__((noinline))
+static void multiply(Product p, Index rows) {
+    Index first = 0;
+    for (; first + TALL <= rows; first += TALL) multiply_rows(&p, first, TALL);
+    if (TALL > 3 && first + 3 <= rows) multiply_rows(&p, first, 3), first += 3;
+    if (rows - first == 2) multiply_rows(&p, first, 2);
+    if (rows - first == 1) multiply_rows(&p, first, 1);
+}
+
+// Turns one query's scores for a tile into weights. Returns the factor for its sums so far.
+INLINE float soften(const Attention *a, Query *query, PerKey scores, int32_t start) {
+    static const int32_t COUNTING[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
     float cap = a->softcap;
-    return cap ? cap - 2 * cap / (exponential(scores * (2 / cap)) + 1) : scores;  // cap * tanh
-}
-
-// Widens the entries at `positions` into [KEY_TILE, width], and prefetches the next tile's.
-static void gather(const Attention *a, const Block *b, const Element *cache, Index size,
-                   Index stride, Range positions, Floats *tile) {
-    Index head_size = a->page_size * stride, width = ceil_div(size, LANES);
-    cache += b->kv_head * head_size;
-    for (Index at = positions.first; at < positions.end;) {
-        Index offset = at % a->page_size, count = min(a->page_size - offset, positions.end - at);
-        Index later = min(at + KEY_TILE, b->visible.end - 1) / a->page_size;
-        const Element *entry = cache + b->pages[at / a->page_size] * a->kv_heads * head_size;
-        const Element *next = cache + b->pages[later] * a->kv_heads * head_size;
-        for (Index i = offset * stride; i < (offset + count) * stride; i += stride, tile += width) {
-            for (Index d = 0; d < size; d += CACHE_LINE / sizeof(Element))
-                __builtin_prefetch(next + i + d, 0, 2);
-            widen_row(tile, entry + i, size);
+    if (cap)  // cap * tanh
+        for (int v = 0; v < WIDE; v++)
+            scores[v] = cap - 2 * cap / (exponential(scores[v] * (2 / cap)) + 1);
+    if (start < query->oldest || start + KEY_TILE - 1 > query->newest)
+        for (int v = 0; v < WIDE; v++) {
+            Ints at;
+            memcpy(&at, COUNTING, sizeof at);
+            at += start + v * LANES;
+            scores[v] = where((at < query->oldest) | (at > query->newest), splat(-INFINITY), scores[v]);
         }
-        at += count;
-    }
-}
-
-// One query against a tile of `count` keys: scores[j] = query . keys[j].
-INLINE void score_keys(float *scores, const Floats *query, const Floats *keys, Index count,
-                       Index width) {
-    for (Index j = 0; j < count; j += STRIP) {
-        Floats dots[STRIP] = {0};
-        for (Index d = 0; d < width; d++)
-            UNROLLED (int s = 0; s < STRIP; s++) dots[s] += query[d] * keys[(j + s) * width + d];
-        Quad sums = sum_lanes_of_four(dots);
-        memcpy(scores + j, &sums, sizeof sums);
-    }
-}
-
-// sums = sums * decay + weights . values, for `strip` vectors of value_dim.
-INLINE void mix_values(Floats *sums, Floats decay, const float *weights, const Floats *values,
-                       Index count, Index width, const int strip) {
-    Floats part[2 * STRIP];
-    UNROLLED (int s = 0; s < strip; s++) part[s] = sums[s] * decay;
-    for (Index j = 0; j < count; j++)
-        UNROLLED (int s = 0; s < strip; s++) part[s] += weights[j] * values[j * width + s];
-    UNROLLED (int s = 0; s < strip; s++) sums[s] = part[s];
-}
-
-typedef union {
-    float each[KEY_TILE];
-    Floats vectors[KEY_TILE / LANES];
-} PerKey;
-
-// Turns one query's first `count` scores into weights. Returns the factor for its sums so far.
-INLINE Floats soften_keys(const Attention *a, PerKey *scores, Index count, float *peak,
-                          Floats *total) {
-    for (int v = 0; v < KEY_TILE / LANES; v++) scores->vectors[v] = capped(a, scores->vectors[v]);
-    for (Index j = count; j < KEY_TILE; j++) scores->each[j] = -INFINITY;
-    Floats highest = splat(*peak);
-    for (int v = 0; v < KEY_TILE / LANES; v++) highest = larger(scores->vectors[v], highest);
-    float top = highest[0];
-    UNROLLED (int i = 1; i < LANES; i++) top = highest[i] > top ? highest[i] : top;
-
-    Floats decay = exponential(splat(*peak - top));
-    *peak = top, *total *= decay;
-    for (int v = 0; v < KEY_TILE / LANES; v++)
-        *total += scores->vectors[v] = exponential(scores->vectors[v] - top);
+    Floats highest = splat(query->peak), total = splat(0);
+    UNROLLED (int v = 0; v < WIDE; v++) highest = larger(scores[v], highest);
+    float peak = largest_lane(highest);
+    float decay = peak == query->peak ? 1 : exponential(splat(query->peak - peak))[0];
+    UNROLLED (int v = 0; v < WIDE; v++) total += scores[v] = exponential(scores[v] - peak);
+    query->peak = peak, query->total = query->total * decay + total;
     return decay;
-}
-
-// All the queries belong to one token, so they see the same keys and need no mask.
-static void attend_token(const Attention *a, const Block *b) {
-    Index key_width = b->key_width, width = b->value_width;
-    Floats *keys = scratch((KEY_TILE + b->count) * (key_width + width));
-    Floats *values = keys + KEY_TILE * key_width, *sums = values + KEY_TILE * width;
-    Floats *queries = sums + b->count * width, totals[BLOCK];
-    float peaks[BLOCK];
-    PerKey scores = {0};
-    memset(keys, 0, (queries - keys) * sizeof(Floats));  // a strip may run past the last key
-    for (Index q = 0; q < b->count; q++) {
-        for (Index d = 0; d < a->head_dim; d += LANES)
-            queries[q * key_width + d / LANES] =
-                load(b->queries[q] + d, a->head_dim - d) * (float)a->scale;
-        peaks[q] = b->sinks[q] > -FLT_MAX ? b->sinks[q] : -FLT_MAX;
-        totals[q] = exponential(splat(b->sinks[q] - peaks[q])) / (float)LANES;
-    }
-
-    for (Index first = b->visible.first, count; first < b->visible.end; first += count) {
-        count = tile_end(b, first) - first;
-        Range tile = {first, first + count};
-        gather(a, b, a->keys, a->head_dim, a->head_dim, tile, keys);
-        gather(a, b, a->values, a->value_dim, a->value_stride, tile, values);
-        for (Index q = 0; q < b->count; q++) {
-            score_keys(scores.each, queries + q * key_width, keys, count, key_width);
-            Floats decay = soften_keys(a, &scores, count, peaks + q, totals + q);
-            Floats *sum = sums + q * width;
-            Index d = 0;
-            for (; d + 2 * STRIP <= width; d += 2 * STRIP)
-                mix_values(sum + d, decay, scores.each, values + d, count, width, 2 * STRIP);
-            for (; d + STRIP <= width; d += STRIP)
-                mix_values(sum + d, decay, scores.each, values + d, count, width, STRIP);
-            for (; d < width; d++)
-                mix_values(sum + d, decay, scores.each, values + d, count, width, 1);
-        }
-    }
-
-    for (Index q = 0; q < b->count; q++)
-        for (Index d = 0; d < a->value_dim; d += LANES)
-            store(b->outputs[q] + d, a->value_dim - d,
-                  sums[q * width + d / LANES] / sum_lanes(totals[q]));
-}
-
-typedef Floats PerQuery[BLOCK_VECTORS];  // one number for each query of a block
-
-// to[s] = to[s] * decay + the sum over k < depth of left[s * s_stride + k * k_stride] * right[k],
-// for STRIP values of s. With no `decay`, it starts from zero.
-INLINE void multiply_strip(PerQuery *to, const Floats *decay, const float *left, Index s_stride,
-                           Index k_stride, PerQuery *right, Index depth) {
-    Floats sums[STRIP][BLOCK_VECTORS];
-    UNROLLED (int s = 0; s < STRIP; s++)
-        UNROLLED (int v = 0; v < BLOCK_VECTORS; v++)
-            sums[s][v] = decay ? to[s][v] * decay[v] : splat(0);
-    for (Index k = 0; k < depth; k++)
-        UNROLLED (int s = 0; s < STRIP; s++)
-            UNROLLED (int v = 0; v < BLOCK_VECTORS; v++)
-                sums[s][v] += left[s * s_stride + k * k_stride] * right[k][v];
-    UNROLLED (int s = 0; s < STRIP; s++)
-        UNROLLED (int v = 0; v < BLOCK_VECTORS; v++) to[s][v] = sums[s][v];
-}
-
-// Masks a tile's scores and turns them into weights. `decay` is the factor for the sums so far.
-static void soften_queries(const Attention *a, const Block *b, Range keys, PerQuery *scores,
-                           Floats *peaks, Floats *totals, Floats *decay) {
-    for (int v = 0; v < BLOCK_VECTORS; v++) {
-        Ints oldest, newest;
-        memcpy(&oldest, b->oldest + v * LANES, sizeof oldest);
-        memcpy(&newest, b->newest + v * LANES, sizeof newest);
-        Floats peak = peaks[v], total = {0};
-        for (int32_t j = 0, at = keys.first; at < keys.end; j++, at++) {
-            Ints hidden = (oldest > at) | (newest < at);
-            scores[j][v] = where(hidden, splat(-INFINITY), capped(a, scores[j][v]));
-            peak = larger(scores[j][v], peak);
-        }
-        for (Index j = 0; j < keys.end - keys.first; j++)
-            total += scores[j][v] = exponential(scores[j][v] - peak);
-        decay[v] = exponential(peaks[v] - peak);
-        peaks[v] = peak, totals[v] = totals[v] * decay[v] + total;
-    }
-}
-
-static void attend_prompt(const Attention *a, const Block *b) {
-    Index key_dims = b->key_width * LANES, dims = b->value_width * LANES;
-    Index vectors = (KEY_TILE + BLOCK) * (b->key_width + b->value_width);
-    Floats *keys = scratch(vectors), *values = keys + KEY_TILE * b->key_width;
-    PerQuery *sums = (PerQuery *)(values + KEY_TILE * b->value_width), *queries = sums + dims;
-    PerQuery scores[KEY_TILE], sinks, peaks, totals, decay;
-    memset(keys, 0, vectors * sizeof(Floats));
-    memcpy(sinks, b->sinks, sizeof sinks);
-    for (int v = 0; v < BLOCK_VECTORS; v++) {
-        peaks[v] = larger(sinks[v], splat(-FLT_MAX));
-        totals[v] = exponential(sinks[v] - peaks[v]);
-    }
-    for (Index q = 0; q < b->count; q++)
-        for (Index d = 0; d < key_dims; d += LANES) {
-            Floats part = load(b->queries[q] + d, a->head_dim - d) * (float)a->scale;
-            UNROLLED (int i = 0; i < LANES; i++) ((float *)queries[d + i])[q] = part[i];
-        }
-
-    for (Index first = b->visible.first, count; first < b->visible.end; first += count) {
-        count = tile_end(b, first) - first;
-        Range tile = {first, first + count};
-        gather(a, b, a->keys, a->head_dim, a->head_dim, tile, keys);
-        for (Index j = 0; j < count; j += STRIP)
-            multiply_strip(scores + j, NULL, (float *)keys + j * key_dims, key_dims, 1, queries,
-                           key_dims);
-        soften_queries(a, b, tile, scores, peaks, totals, decay);
-        gather(a, b, a->values, a->value_dim, a->value_stride, tile, values);
-        for (Index d = 0; d < dims; d += STRIP)
-            multiply_strip(sums + d, decay, (float *)values + d, 1, dims, scores, count);
-    }
-
-    for (Index q = 0; q < b->count; q++)
-        for (Index d = 0; d < dims; d += LANES) {
-            Floats part = {0};
-            UNROLLED (int i = 0; i < LANES; i++) part[i] = ((float *)sums[d + i])[q];
-            store(b->outputs[q] + d, a->value_dim - d, part / ((float *)totals)[q]);
-        }
 }
 
 static Index oldest_seen(const Attention *a, Index position) {
@@ -237,27 +163,58 @@ static Index oldest_seen(const Attention *a, Index position) {
     return a->chunked ? position - position % a->window : max(0, position + 1 - a->window);
 }
 
-static void attend_block(const Attention *a, Index row, Index kv_head, Range queries) {
-    Index group = a->heads / a->kv_heads, end = a->query_starts[row + 1];
-    Block b = {
-        .pages = a->page_table + a->slots[row] * a->table_stride,
-        .kv_head = kv_head,
-        .count = queries.end - queries.first,
-        .key_width = ceil_div(a->head_dim, LANES),
-        .value_width = ceil_div(a->value_dim, LANES),
+// Also writes the query, scaled, to `widened`.
+static Query start_query(const Attention *a, Index row, Index token, Index head, Floats *widened) {
+    const Element *query = a->query + token * a->query_stride + head * a->head_dim;
+    for (Index d = 0; d < a->head_dim; d += LANES)
+        *widened++ = load(query + d, a->head_dim - d) * (float)a->scale;
+    Index position = a->context_lens[row] - (a->query_starts[row + 1] - token);
+    int sinks = a->sinks && a->sinks[head] > -FLT_MAX;
+    return (Query){
+        .total = {sinks},
+        .peak = sinks ? a->sinks[head] : -FLT_MAX,
+        .oldest = oldest_seen(a, position),
+        .newest = position,
+        .output = a->output + (token * a->heads + head) * a->value_dim,
     };
-    for (Index q = 0; q < b.count; q++) {
-        Index token = a->query_starts[row] + (queries.first + q) / group;
-        Index head = kv_head * group + (queries.first + q) % group;
-        b.queries[q] = a->query + token * a->query_stride + head * a->head_dim;
-        b.outputs[q] = a->output + (token * a->heads + head) * a->value_dim;
-        b.newest[q] = a->context_lens[row] - (end - token);
-        b.oldest[q] = oldest_seen(a, b.newest[q]);
-        b.sinks[q] = a->sinks ? a->sinks[head] : -INFINITY;
+}
+
+static void attend_block(const Attention *a, Index row, Index kv_head, Index first, Index count) {
+    Index group = a->heads / a->kv_heads;
+    Index key_width = ceil_div(a->head_dim, PACKED * LANES) * PACKED;  // in vectors
+    Index width = ceil_div(a->value_dim, KEY_TILE) * WIDE;
+    Floats *widened = scratch(count * (key_width + width) + KEY_TILE * max(key_width, width));
+    Floats *sums = widened + count * key_width, *gathered = sums + count * width;
+    Query queries[BLOCK];
+    memset(sums, 0, count * width * sizeof(Floats));
+    for (Index q = 0; q < count; q++)
+        queries[q] = start_query(a, row, a->query_starts[row] + (first + q) / group,
+                                 kv_head * group + (first + q) % group, widened + q * key_width);
+
+    const int32_t *pages = a->page_table + a->slots[row] * a->table_stride;
+    Range visible = {queries[0].oldest, queries[count - 1].newest + 1};
+    Tile tile, next;
+    find_tile(&next, a, pages, kv_head, visible.first / KEY_TILE * KEY_TILE, visible);
+    while (next.end > 0) {
+        PerKey scores[BLOCK];
+        float decays[BLOCK];
+        tile = next;
+        find_tile(&next, a, pages, kv_head, tile.start + KEY_TILE, visible);
+        gather_keys((PerKey *)gathered, a, &tile);
+        multiply((Product){*scores, NULL, (float *)widened, gathered, WIDE, key_width * LANES,
+                           a->head_dim}, count);
+        for (Index q = 0; q < count; q++) decays[q] = soften(a, queries + q, scores[q], tile.start);
+        gather_values(gathered, width, a, &tile, &next);
+        for (Index d = 0; d < width; d += WIDE)
+            multiply((Product){sums + d, decays, (float *)scores + tile.first, gathered + d, width,
+                               KEY_TILE, tile.end - tile.first}, count);
     }
-    b.visible = (Range){b.oldest[0], b.newest[b.count - 1] + 1};
-    if (b.newest[0] == b.newest[b.count - 1]) attend_token(a, &b);
-    else attend_prompt(a, &b);
+
+    for (Index q = 0; q < count; q++) {
+        float inverse = 1 / sum_lanes(queries[q].total);
+        for (Index d = 0; d < a->value_dim; d += LANES)
+            store(queries[q].output + d, a->value_dim - d, sums[q * width + d / LANES] * inverse);
+    }
 }
 
 void attend(const Attention *a, Team team) {
@@ -267,7 +224,7 @@ void attend(const Attention *a, Team team) {
         for (Index kv_head = 0; kv_head < a->kv_heads; kv_head++)
             for (Index first = 0; first < count; first += BLOCK)
                 if (task++ == mine) {
-                    attend_block(a, row, kv_head, (Range){first, min(count, first + BLOCK)});
+                    attend_block(a, row, kv_head, first, min(BLOCK, count - first));
                     mine = take_ticket(team);
                 }
     }

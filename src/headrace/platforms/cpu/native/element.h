@@ -67,9 +67,41 @@ INLINE void store(Element *to, Index left, Floats x) {
     }
 }
 
+INLINE Floats load_floats(const float *from, Index left) {
+    Floats part = {0};
+    if (left >= LANES) memcpy(&part, from, sizeof part);
+    else memcpy(&part, from, left * sizeof(float));
+    return part;
+}
+
+// From a tensor that holds floats if `wide`, and else Elements.
+INLINE Floats load_either(const void *tensor, Index wide, Index at, Index left) {
+    return wide ? load_floats((const float *)tensor + at, left)
+                : load((const Element *)tensor + at, left);
+}
+
 // Fills ceil(size / LANES) vectors.
 INLINE void widen_row(Floats *to, const Element *from, Index size) {
     Index i = 0;
     for (; i + LANES <= size; i += LANES) *to++ = load(from + i, LANES);
     if (i < size) *to = load(from + i, size - i);
 }
+
+#ifdef ELEMENT_bfloat16
+// Twice as many elements as `load` takes, as they lie in memory: two to a lane.
+INLINE Bits load_pairs(const Element *from, Index left) {
+    if (__builtin_expect(left >= 2 * LANES, 1)) {
+        Bits whole;
+        memcpy(&whole, from, sizeof whole);
+        return whole;
+    }
+    Bits part = {0};
+    memcpy(&part, from, left * sizeof(Element));
+    return part;
+}
+
+// The first or the second element of each lane.
+INLINE Floats widen_half(Bits pairs, int half) {
+    return (Floats)(half ? pairs & 0xFFFF0000 : pairs << 16);
+}
+#endif

@@ -9,6 +9,7 @@ import struct
 from collections.abc import Callable
 from functools import cache, partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -22,8 +23,22 @@ listeners: list[Callable[["Library", bytes], None]] = []
 """The last of these, if there is one, is told of every call."""
 
 
+class Kernel:
+    """Takes `parallel`, and then the fields of its C struct."""
+
+    def __init__(self, library: "Library", address: int | None, fields: str, run: Any) -> None:
+        self._library, self._run = library, run
+        self.record = partial(struct.Struct(f"P q {fields}").pack, address)
+
+    def __call__(self, *arguments: float) -> None:
+        record = self.record(*arguments)
+        if listeners:
+            listeners[-1](self._library, record)
+        self._run(record)
+
+
 class Library:
-    """The kernels for one element type. Each takes `parallel`, then the fields of its C struct."""
+    """The kernels for one element type."""
 
     def __init__(self, path: Path) -> None:
         try:
@@ -31,14 +46,22 @@ class Library:
         except OSError as error:
             raise BuildError(f"{error}; delete it, or set XDG_CACHE_HOME elsewhere") from None
         self._join_torch_threads()
-        self._replay = self._library.replay
+        self._library.run.restype = None
+        self._replay, self.packed_bytes = self._library.replay, self._library.packed_bytes
         self._replay.argtypes, self._replay.restype = (ctypes.c_void_p, ctypes.c_int64), None
+        self.packed_bytes.argtypes, self.packed_bytes.restype = 2 * [ctypes.c_int64], ctypes.c_int64
         self.lanes = ctypes.c_int64.in_dll(self._library, "lanes").value
         self.pack_linear = self._kernel("pack_linear", "2P 2q")
-        self.linear = self._kernel("linear", "4P 4q")
-        self.quantized_linear = self._kernel("quantized_linear", "7P 10q")
+        self.linear = self._kernel("linear", "2P 4q 2P")
+        self.quantized_linear = self._kernel("quantized_linear", "2P 4q 5P 6q")
+        self.route = self._kernel("route", "6P 10q d")
+        self.sort_routes = self._kernel("sort_routes", "5P 5q")
+        self.run_groups = self._kernel("run_groups", "4P 2q")
+        self.apply_gating = self._kernel("apply_gating", "2P 2q 4d")
+        self.mix_experts = self._kernel("mix_experts", "5P 4q")
         self.rms_norm = self._kernel("rms_norm", "4P 3q d")
         self.rope_and_store = self._kernel("rope_and_store", "6P 6q 2P d")
+        self.store_entries = self._kernel("store_entries", "3P 7q")
         self.attend = self._kernel("attend", "2P q 7P 10q 2d")
         self.gather_batch = self._kernel("gather_batch", "4P 2q 2P q 5P 2q")
         self.advance = self._kernel("advance", "4P 2q 2P q 2P")
@@ -51,18 +74,8 @@ class Library:
         table = (ctypes.c_void_p * len(OPENMP_FUNCTIONS)).in_dll(self._library, "openmp")
         table[:] = [_address(runtime, name) for name in OPENMP_FUNCTIONS]
 
-    def _kernel(self, name: str, fields: str) -> Callable[..., None]:
-        address, pack = _address(self._library, name), struct.Struct(f"P q {fields}").pack
-        run = self._library.run
-        run.restype = None
-
-        def call(*arguments: float) -> None:
-            record = pack(address, *arguments)
-            if listeners:
-                listeners[-1](self, record)
-            run(record)
-
-        return call
+    def _kernel(self, name: str, fields: str) -> Kernel:
+        return Kernel(self, _address(self._library, name), fields, self._library.run)
 
     def bind(self, records: list[bytes]) -> Callable[[], None]:
         """A function that repeats these calls, of any library's kernels, in one parallel region."""

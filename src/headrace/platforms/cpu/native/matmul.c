@@ -1,179 +1,147 @@
-// Linear layers on prepacked weights.
+// Linear layers on plain, prepacked weights: how the work is cut up. The arithmetic is in a header.
 //
-// A matrix is [panels, depth, 2 * LANES], where depth is the inputs padded to whole vectors.
-// Panel p holds outputs p * LANES onwards from the first half of the outputs, beside the same ones
-// from the second half. So a gate meets its up projection in registers, and one layout serves plain
-// and gated layers. All padding is zero.
-//
-// Each output is summed in the order of its inputs, whatever the tile: a row's result does not
-// depend on the rest of the batch or on the number of threads.
-#include "element.h"
-#include "team.h"
+// An output is summed in one order, whatever the tile: a row's result does not depend on the rest
+// of the batch or on the number of threads.
+#include "tile.h"
+
+#if defined(ELEMENT_bfloat16) && LANES == NATIVE_LANES && \
+    (LANES == 16 ? defined(__AVX512VNNI__) : defined(__AVX2__))
+#include "pairs.h"
+#else
+#include "widened.h"
+#endif
 
 enum {
-    PANEL = 2 * LANES,
-    TILE_ROWS = 6,
-    STREAMS = 4,  // panels read side by side, so that one row can keep the memory busy
-    STEP_BYTES = LANES * PANEL * sizeof(Element),  // of a panel, for one vector of inputs
     PREFETCH_BYTES = 1024,
-    BLOCK_BYTES = 256 << 10,  // of widened inputs, to stay in the L2 cache...
-    MIN_BLOCK_ROWS = 48,      // ...unless too few rows would share each read of the weights
+    BLOCK_BYTES = 256 << 10,  // of prepared rows, to stay in the L2 cache...
+    MIN_BLOCK_ROWS = 48,      // ...unless too few rows would share each read of the weights...
+    MAX_BLOCK_ROWS = 144,     // ...or their totals would crowd it
+    SHARED_STREAMS = 2,       // for several tiles: a span of so many panels stays in the L1 cache
 };
 
 const Index lanes = LANES;
 
-INLINE Index depth_of(Index inputs) { return ceil_div(inputs, LANES) * LANES; }
+// The last span has only as many steps as it needs.
+INLINE Index panel_bytes(Index inputs) {
+    Index spans = ceil_div(inputs, SPAN);
+    return spans * SPAN_BYTES - (spans * SPAN_STEPS - ceil_div(inputs, STEP)) * LANES * TURN_BYTES;
+}
 
-#ifdef ELEMENT_bfloat16
-// The two halves share each 32-bit lane, so a shift and a mask widen them.
-INLINE Index place(int half, int lane) { return 2 * lane + half; }
-INLINE Floats load_half(const Element *weights, int half) {
-    Bits both;
-    memcpy(&both, weights, sizeof both);
-    return (Floats)(half ? both & 0xFFFF0000 : both << 16);
+Index packed_bytes(Index outputs, Index inputs) {
+    return ceil_div(outputs, PANEL) * panel_bytes(inputs);
 }
-#else
-INLINE Index place(int half, int lane) { return half * LANES + lane; }
-INLINE Floats load_half(const Element *weights, int half) {
-    return load(weights + half * LANES, LANES);
-}
-#endif
 
 typedef struct {
-    Element *packed;
+    char *packed;           // zeros
     const Element *matrix;  // [outputs, inputs]
     Index outputs, inputs;
 } Pack;
 
 void pack_linear(const Pack *a, Team team) {
-    Index middle = ceil_div(a->outputs, 2), depth = depth_of(a->inputs);
+    Index middle = ceil_div(a->outputs, 2);
     Range panels = share(team, ceil_div(middle, LANES));
     for (Index panel = panels.first; panel < panels.end; panel++)
         for (int half = 0; half < 2; half++)
             for (int lane = 0; lane < LANES; lane++) {
                 Index output = half * middle + panel * LANES + lane;
-                Element *to = a->packed + panel * depth * PANEL + place(half, lane);
-                Index real = output < a->outputs ? a->inputs : 0;
-                for (Index k = 0; k < depth; k++)
-                    to[k * PANEL] = k < real ? a->matrix[output * a->inputs + k] : 0;
+                void *to = a->packed + panel * panel_bytes(a->inputs);
+                if (output < a->outputs)
+                    pack_output(to, half, lane, a->matrix + output * a->inputs, a->inputs);
             }
 }
 
 typedef struct {
-    Element *y;        // [rows, outputs], or [rows, outputs / 2] if gated
-    const Element *x;  // [rows, inputs]
-    const Element *packed, *bias;
-    Index rows, outputs, inputs, gated;
+    OPERANDS;
+    const char *packed;
+    const Element *bias;
 } Linear;
 
-// Adds the bias to the sums of one row and one panel, applies the gate, and stores them.
+INLINE void multiply_streams(const Tile *tile, const int rows) {
+    for (Index first = 0; first < tile->count; first += WIDTH(rows)) multiply(tile, first, rows);
+}
+
 __attribute__((noinline))
-static void finish(const Linear *a, Index row, Index panel, Floats first, Floats second) {
-    Index middle = ceil_div(a->outputs, 2), low = panel * LANES, high = middle + low;
+static void multiply_tile(const Tile *tile, Index rows) {
+    switch (rows) {
+        case 1: multiply_streams(tile, 1); break;
+        case 2: multiply_streams(tile, 2); break;
+        case 3: multiply_streams(tile, 3); break;
+        case 4: multiply_streams(tile, 4); break;
+        case 5: multiply_streams(tile, 5); break;
+        default: multiply_streams(tile, TILE_ROWS);
+    }
+}
+
+// Adds the bias to the totals of one row and one panel, and stores them.
+INLINE void finish(const Linear *a, Index row, Index panel, Floats first, Floats second) {
     if (a->bias) {
+        Index middle = ceil_div(a->outputs, 2), low = panel * LANES, high = middle + low;
         first += load(a->bias + low, middle - low);
         second += load(a->bias + high, a->outputs - high);
     }
-    if (a->gated) {
-        store(a->y + row * middle + low, middle - low, first / (1 + exponential(-first)) * second);
-    } else {
-        store(a->y + row * a->outputs + low, middle - low, first);
-        store(a->y + row * a->outputs + high, a->outputs - high, second);
-    }
+    store_panel((const Operands *)a, row, panel, first, second);
 }
 
-// Up to TILE_ROWS rows of widened inputs, and the panels to multiply them by.
+// Some rows, prepared, and cut into tiles of nearly equal height.
 typedef struct {
-    const float *x;  // [depth / LANES, rows, LANES], so that one pointer serves every row
-    Index row;
-    Index panels[STREAMS], count;
-    Index ahead, pace;  // each step prefetches `pace` more bytes, from `ahead` of a panel's start
-} Tile;
+    Floats *x;  // [spans, rows * SPAN_VECTORS]
+    Totals *totals;
+    Index rows, tiles, starts[MAX_BLOCK_ROWS / TILE_ROWS + 1];
+} Block;
 
-// Adds one input's products to the sums of one panel.
-INLINE void accumulate(Floats sums[TILE_ROWS][2], const Element *weights, const float *x,
-                       const int rows) {
-    Floats low = load_half(weights, 0), high = load_half(weights, 1);
-    UNROLLED (int r = 0; r < rows; r++) {
-        sums[r][0] += x[r * LANES] * low;
-        sums[r][1] += x[r * LANES] * high;
+static void prepare_block(Block *b, const Linear *a, Range rows) {
+    b->rows = rows.end - rows.first, b->tiles = ceil_div(b->rows, TILE_ROWS);
+    Index stride = b->rows * SPAN_VECTORS, vectors = ceil_div(a->inputs, SPAN) * stride;
+    b->x = scratch(vectors + b->rows * 2 * STREAMS);
+    b->totals = (Totals *)(b->x + vectors);
+    for (Index t = 0; t <= b->tiles; t++) b->starts[t] = b->rows * t / b->tiles;
+    for (Index t = 0; t < b->tiles; t++) {
+        const Element *x = a->x + (rows.first + b->starts[t]) * a->inputs;
+        Index height = b->starts[t + 1] - b->starts[t];
+        prepare_rows(b->x + b->starts[t] * SPAN_VECTORS, stride, x, height, a->inputs);
     }
 }
 
-// `rows` is a constant wherever this is inlined, so the sums live in registers.
-INLINE void multiply(const Linear *a, const Tile *tile, const int rows) {
-    const int fitting = (REGISTERS - rows - 2) / (2 * rows);
-    const int width = fitting >= STREAMS ? STREAMS : fitting >= 2 ? 2 : 1;  // panels at a time
-    Index depth = depth_of(a->inputs);
-    for (Index first = 0; first < tile->count; first += width) {
-        const Element *weights[STREAMS];
-        Floats sums[STREAMS][TILE_ROWS][2];
-        UNROLLED (int p = 0; p < width; p++) {
-            // Past the last panel, that one is computed again and not stored.
-            weights[p] = a->packed + tile->panels[min(first + p, tile->count - 1)] * depth * PANEL;
-            UNROLLED (int r = 0; r < rows; r++) sums[p][r][0] = sums[p][r][1] = splat(0);
+// Fills the block's totals for `count` panels that lie `apart`.
+static void multiply_panels(const Block *b, const Linear *a, Index first, Index apart, Index count) {
+    Tile tile = {.count = count, .pace = ceil_div(TURN_BYTES, b->tiles)};
+    for (Index p = 0; p < STREAMS; p++)  // past the last, that one is multiplied again
+        tile.weights[p] = a->packed + (first + min(p, count - 1) * apart) * panel_bytes(a->inputs);
+    memset(b->totals, 0, b->rows * sizeof(Totals));
+    for (Index span = 0; span * SPAN < a->inputs; span++) {
+        tile.steps = min(SPAN_STEPS, ceil_div(a->inputs, STEP) - span * SPAN_STEPS);
+        for (Index t = 0; t < b->tiles; t++) {
+            tile.x = b->x + (span * b->rows + b->starts[t]) * SPAN_VECTORS;
+            tile.totals = b->totals + b->starts[t];
+            // A lone tile fetches just ahead of itself; several share the fetch of a span further on.
+            Index fetched = t * tile.steps * LANES * tile.pace;
+            tile.ahead = b->tiles == 1 ? PREFETCH_BYTES : SPAN_BYTES + fetched;
+            multiply_tile(&tile, b->starts[t + 1] - b->starts[t]);
         }
-        for (Index k = 0, ahead = tile->ahead; k < depth; k += LANES, ahead += tile->pace) {
-            UNROLLED (int p = 0; p < width; p++)
-                for (Index line = 0; line < tile->pace; line += CACHE_LINE)
-                    __builtin_prefetch((const char *)weights[p] + ahead + line, 0, 2);
-            // Unrolled, this loop has compilers load ahead and spill the sums.
-            ROLLED (Index i = 0; i < LANES; i++)
-                UNROLLED (int p = 0; p < width; p++)
-                    accumulate(sums[p], weights[p] + (k + i) * PANEL, tile->x + k * rows + i, rows);
-        }
-        UNROLLED (int p = 0; p < width; p++)
-            UNROLLED (int r = 0; r < rows; r++)
-                if (first + p < tile->count)
-                    finish(a, tile->row + r, tile->panels[first + p], sums[p][r][0], sums[p][r][1]);
-    }
-}
-
-static void multiply_tile(const Linear *a, const Tile *tile, Index rows) {
-    switch (rows) {
-        case 1: multiply(a, tile, 1); break;
-        case 2: multiply(a, tile, 2); break;
-        case 3: multiply(a, tile, 3); break;
-        case 4: multiply(a, tile, 4); break;
-        case 5: multiply(a, tile, 5); break;
-        default: multiply(a, tile, TILE_ROWS);
+        for (Index p = 0; p < STREAMS; p++) tile.weights[p] += SPAN_BYTES;
     }
 }
 
 static void multiply_block(const Linear *a, Range rows, Range panels) {
-    Index count = rows.end - rows.first, tiles = ceil_div(count, TILE_ROWS);
-    Index depth = depth_of(a->inputs);
-    Floats *x = scratch(count * depth / LANES), *to = x;
-    for (Index t = 0; t < tiles; t++) {
-        Range part = cut(rows, t, tiles);
-        for (Index k = 0; k < depth; k += LANES)
-            for (Index row = part.first; row < part.end; row++)
-                *to++ = load(a->x + row * a->inputs + k, a->inputs - k);
-    }
-
-    // The panels are cut into STREAMS runs, each of which is read straight through.
-    Index run = ceil_div(panels.end - panels.first, STREAMS);
-    Index panel_bytes = depth * PANEL * sizeof(Element);
-    Tile tile = {.pace = ceil_div(STEP_BYTES, tiles)};
+    Block b;
+    prepare_block(&b, a, rows);
+    // The panels are cut into runs, one for each stream, which are read straight through.
+    Index run = ceil_div(panels.end - panels.first, b.tiles == 1 ? STREAMS : SHARED_STREAMS);
     for (Index first = panels.first; first < panels.first + run; first++) {
-        tile.count = 0;
-        for (Index p = first; p < panels.end; p += run) tile.panels[tile.count++] = p;
-        for (Index t = 0; t < tiles; t++) {
-            Range part = cut(rows, t, tiles);
-            tile.x = (const float *)x + (part.first - rows.first) * depth;
-            tile.row = part.first;
-            // A lone tile fetches just ahead of itself; several share the fetch of the next panel.
-            tile.ahead = tiles == 1 ? PREFETCH_BYTES : panel_bytes + panel_bytes * t / tiles;
-            multiply_tile(a, &tile, part.end - part.first);
-        }
+        Index count = ceil_div(panels.end - first, run);
+        multiply_panels(&b, a, first, run, count);
+        for (Index r = 0; r < b.rows; r++)
+            for (Index p = 0; p < count; p++)
+                finish(a, rows.first + r, first + p * run, b.totals[r][p][0], b.totals[r][p][1]);
     }
 }
 
 void linear(const Linear *a, Team team) {
     Index panels = ceil_div(a->outputs, PANEL);
-    Index block_rows = max(MIN_BLOCK_ROWS, BLOCK_BYTES / (a->inputs * sizeof(float)));
+    Index row_bytes = ceil_div(a->inputs, STEP) * sizeof(Floats);
+    Index block_rows = min(MAX_BLOCK_ROWS, max(MIN_BLOCK_ROWS, BLOCK_BYTES / row_bytes));
     Index tiles = ceil_div(a->rows, TILE_ROWS), blocks = ceil_div(tiles, block_rows / TILE_ROWS);
-    // Tasks are (block of rows, panel), so a thread widens only the blocks that its share touches.
+    // Tasks are (block of rows, panel), so a thread prepares only the blocks that its share touches.
     Range tasks = share(team, blocks * panels);
     for (Index task = tasks.first; task < tasks.end;) {
         Index block = task / panels, first = task % panels;

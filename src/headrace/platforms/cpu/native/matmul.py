@@ -12,24 +12,25 @@ _arena = Arena()
 def pack_linear(matrix: Tensor, bias: Tensor | None) -> LinearWeight:
     library, matrix = kernels(matrix.dtype), matrix.contiguous()
     outputs, inputs = matrix.shape
-    padded = (outputs + -outputs % (2 * library.lanes)) * (inputs + -inputs % library.lanes)
-    packed = _arena.empty(padded, matrix.dtype)
+    packed = _arena.zeros(library.packed_bytes(outputs, inputs) // matrix.itemsize, matrix.dtype)
     library.pack_linear(True, packed.data_ptr(), matrix.data_ptr(), outputs, inputs)
     # The view carries the shape. Its storage, which is padded to whole panels, is for C to read.
     shaped = packed[: outputs * inputs].view(outputs, inputs)
     return LinearWeight(shaped, None if bias is None else bias.to(matrix.dtype).contiguous())
 
 
+def describe(weight: LinearWeight) -> tuple[int, ...]:
+    """The kernel's arguments from `outputs` on."""
+    matrix, bias = weight
+    return *matrix.shape, matrix.data_ptr(), 0 if bias is None else bias.data_ptr()
+
+
 def linear(x: Tensor, weight: LinearWeight, gated: bool = False) -> Tensor:
-    x, (matrix, bias) = x.contiguous(), weight
-    (rows, inputs), (outputs, expected) = x.shape, matrix.shape
-    assert inputs == expected and x.dtype is matrix.dtype
-    y = x.new_empty(rows, outputs // 2 if gated else outputs)
-    kernels(x.dtype).linear(
-        True,
-        y.data_ptr(), x.data_ptr(), matrix.data_ptr(), 0 if bias is None else bias.data_ptr(),
-        rows, outputs, inputs, gated,
-    )  # fmt: skip
+    x, arguments = x.contiguous(), describe(weight)
+    rows, inputs = x.shape
+    assert inputs == arguments[1] and x.dtype is weight.matrix.dtype
+    y = x.new_empty(rows, arguments[0] // (1 + gated))
+    kernels(x.dtype).linear(True, y.data_ptr(), x.data_ptr(), rows, gated, *arguments)
     return y
 
 

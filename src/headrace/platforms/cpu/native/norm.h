@@ -2,13 +2,6 @@
 #pragma once
 #include "element.h"
 
-INLINE Floats load_floats(const float *from, Index left) {
-    Floats part = {0};
-    if (left >= LANES) memcpy(&part, from, sizeof part);
-    else memcpy(&part, from, left * sizeof(float));
-    return part;
-}
-
 // `y` may be `x`. `weight` holds floats if `wide`, and else Elements.
 INLINE void normalize(Element *y, const Element *x, const void *weight, Index wide, Index size,
                       float eps) {

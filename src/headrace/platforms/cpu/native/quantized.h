@@ -1,12 +1,11 @@
 // The layout of quantized weights, and how to walk along it.
 //
-// Panels are those of matmul.c: two vectors of outputs, one from each half of the matrix. Each lane
+// Panels are those of linear.h: two vectors of outputs, one from each half of the matrix. Each lane
 // is a 32-bit word of one output's codes. A *piece* is 8 inputs: two words of bytes, or one word in
 // which byte b holds the low nibbles of inputs b and b + 4. A *run* is four pieces, followed by any
 // words of higher bits, in which the nibbles of several pieces lie over one another.
 #pragma once
-#include "element.h"
-#include "team.h"
+#include "linear.h"
 
 #ifdef __F16C__
 #include <immintrin.h>
@@ -18,12 +17,11 @@ enum { BFLOAT16, FLOAT16, FLOAT32 };   // types of table
 enum { PIECE = 8, RUN = 32, PREFETCH_BYTES = 4096, PREFETCH_GROUPS = 12 };
 
 typedef struct {
-    Element *y;                             // [rows, outputs], or [rows, outputs / 2] if gated
-    const Element *x;                       // [rows, inputs]
+    OPERANDS;
     const Bits *words;                      // [panels, runs, bits, 2]
     const void *scales, *zeros, *minimums;  // [panels, groups, 2, LANES]; zeros are BFLOAT16
     const Floats *ends;                     // [panels, (row scale, bias), 2]
-    Index outputs, inputs, kind, bits, zero, group, table_type, rounds_inputs, rows, gated;
+    Index kind, bits, zero, group, table_type, rounds_inputs;
 } Quantized;
 
 typedef struct {
@@ -85,15 +83,9 @@ INLINE Affine read_affine(const Quantized *a, Index entry) {
 
 __attribute__((noinline))
 static void finish(const Quantized *a, Index row, Index panel, const Floats totals[2]) {
-    Index middle = ceil_div(a->outputs, 2), low = panel * LANES, high = middle + low;
     const Floats *ends = a->ends + 4 * panel;
     Floats first = totals[0] * ends[0] + ends[2], second = totals[1] * ends[1] + ends[3];
-    if (a->gated) {
-        store(a->y + row * middle + low, middle - low, first / (1 + exponential(-first)) * second);
-    } else {
-        store(a->y + row * a->outputs + low, middle - low, first);
-        store(a->y + row * a->outputs + high, a->outputs - high, second);
-    }
+    store_panel((const Operands *)a, row, panel, first, second);
 }
 
 // Walks along one panel, a span at a time.

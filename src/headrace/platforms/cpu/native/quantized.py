@@ -1,4 +1,4 @@
-"""Linear layers and experts on quantized weights. quantized.c describes the layout."""
+"""Linear layers and experts on quantized weights. quantized.h describes the layout."""
 
 from itertools import groupby
 from typing import Any, NamedTuple
@@ -13,6 +13,7 @@ from headrace.ops.layouts import E8M0_BIAS, FP4_VALUES, Quantized, Scaled
 from headrace.ops.matmul import silu_and_mul
 from headrace.ops.quantized import QuantizedExperts, QuantizedWeight, expert_layers
 from headrace.platforms.codes import Codes, read_codes
+from headrace.platforms.cpu.native import experts
 from headrace.platforms.cpu.native.arena import Arena
 from headrace.platforms.cpu.native.library import kernels
 
@@ -39,7 +40,7 @@ class Rows(NamedTuple):
 
 
 class Panels(NamedTuple):
-    arguments: tuple[int, ...]  # of the C struct, from `words` to `rounds_inputs`
+    arguments: tuple[int, ...]  # of the C struct, from `outputs` to `rounds_inputs`
     tensors: list[Tensor | None]  # which those point into
     outputs: int
     order: Tensor | None
@@ -115,14 +116,14 @@ def _lay_out(pieces: list[Rows], bias: Tensor | None, inputs: int, lanes: int) -
     tables.append(torch.stack([row_scales, offsets], dim=1))
     tensors = [None if table is None else _in_panels(table, lanes) for table in tables]
     addresses = (0 if tensor is None else tensor.data_ptr() for tensor in tensors)
-    return Panels((*addresses, outputs, inputs, *pieces[0].form), tensors, outputs, pieces[0].order)
+    return Panels((outputs, inputs, *addresses, *pieces[0].form), tensors, outputs, pieces[0].order)
 
 
 def _in_panels(table: Tensor, lanes: int) -> Tensor:
     """[outputs, columns] as [panels, columns, 2, lanes], padded with zeros."""
     middle, columns = -(-len(table) // 2), table.shape[1]
     padded = middle + -middle % lanes
-    panels = _arena.empty(2 * padded * columns, table.dtype).view(-1, columns, 2, lanes)
+    panels = _arena.zeros(2 * padded * columns, table.dtype).view(-1, columns, 2, lanes)
     for index, half in enumerate((table[:middle], table[middle:])):
         half = F.pad(half, (0, 0, 0, padded - len(half)))
         panels[:, :, index] = half.view(-1, lanes, columns).mT
@@ -141,22 +142,32 @@ def quantized_linear(x: Tensor, weight: Any, gated: bool = False) -> Tensor:
 def _multiply(x: Tensor, panels: Panels, gated: bool) -> Tensor:
     x = x.contiguous() if panels.order is None else x.index_select(1, panels.order)
     rows, inputs = x.shape
-    assert inputs == panels.arguments[6] and not (gated and panels.outputs % 2)
+    assert inputs == panels.arguments[1] and not (gated and panels.outputs % 2)
     y = x.new_empty(rows, panels.outputs // (1 + gated))
     kernels(x.dtype).quantized_linear(
-        True, y.data_ptr(), x.data_ptr(), *panels.arguments, rows, gated
+        True, y.data_ptr(), x.data_ptr(), rows, gated, *panels.arguments
     )
     return y
 
 
 def pack_quantized_experts(weights: QuantizedExperts, dtype: torch.dtype) -> Any:
     each = (expert_layers(weights, expert) for expert in range(weights.down.shape[0]))
-    return [[pack_quantized(layer, dtype) for layer in layers] for layers in each], weights.gating
+    layers = [[pack_quantized(layer, dtype) for layer in layers] for layers in each]
+    if not all(_is_one_call(layer) for expert in layers for layer in expert):
+        return layers, weights.gating
+    arguments = [[panels.arguments for [panels] in expert] for expert in layers]
+    return experts.join(kernels(dtype).quantized_linear, arguments, weights.gating, layers)
+
+
+def _is_one_call(weight: Any) -> bool:
+    return isinstance(weight, list) and len(weight) == 1 and weight[0].order is None
 
 
 def run_quantized_experts(
     x: Tensor, routes: Routes, weights: Any, shared: Tensor | None = None
 ) -> Tensor:
+    if isinstance(weights, experts.Joined):
+        return experts.run_experts(x, routes, weights, shared)
     layers, gating = weights
 
     def run(expert: int, rows: Tensor) -> Tensor:

@@ -13,20 +13,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
+from headrace.ops.watch import Watcher, tensors_in
 from headrace.platforms.cpu.native.library import Library, listeners
 
 aten = torch.ops.aten
 ALLOCATIONS = (aten.empty, aten.new_empty, aten.empty_like)
-VALUE_TAGS = {
-    torch.Tag.data_dependent_output,
-    torch.Tag.dynamic_output_shape,
-    torch.Tag.nondeterministic_seeded,
-    torch.Tag.inplace_view,  # a replay would reshape the same tensor again
-}
+# A replay would draw other numbers, or reshape the same tensor again.
+UNREPEATABLE = {torch.Tag.nondeterministic_seeded, torch.Tag.inplace_view}
 SMALLEST_BUFFER = 64
 MOST_BYTES = 128 << 20  # for all recordings: the buffers, and the results of PyTorch's ops
 
@@ -45,13 +39,12 @@ class Recorder:
         recording = _Recording(self)
         listeners.append(recording.note_call)
         try:
-            with _HostReads(recording), recording:
-                work()
+            recording.watch(work)
         finally:
             listeners.pop()
         steps = recording.finish()
         # The buffers live as long as the recorder, which the replay holds.
-        return partial(self._replay, steps) if recording.repeatable else None
+        return None if recording.problem else partial(self._replay, steps)
 
     def _replay(self, steps: list[Work]) -> None:
         for step in steps:
@@ -69,16 +62,12 @@ class Recorder:
         return torch.from_numpy(memory).view(like.dtype).view(like.shape)
 
 
-class _Recording(TorchDispatchMode):
+class _Recording(Watcher):
     def __init__(self, recorder: Recorder) -> None:
-        super().__init__()
-        self.repeatable, self._recorder = True, recorder
+        super().__init__(torch.device("cpu"))
+        self._recorder = recorder
         self._steps: list[Work] = []
         self._calls: list[tuple[Library, bytes]] = []  # since the last step
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # or torch would import its compiler, which takes two seconds
 
     def note_call(self, library: Library, record: bytes) -> None:
         self._calls.append((library, record))
@@ -89,45 +78,19 @@ class _Recording(TorchDispatchMode):
             self._calls = []
         return self._steps
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        self.repeatable &= self._recorder.held <= MOST_BYTES
-        if not self.repeatable:
-            return func(*args, **kwargs)
-        with self:  # in inference mode, composite operators arrive whole and hide what they do
-            result = func.decompose(*args, **kwargs)
-        if result is not NotImplemented:
-            return result
-        result = func(*args, **kwargs)
-        if func.overloadpacket in ALLOCATIONS and result.nbytes and result.is_contiguous():
+    def observe(self, func: Any, args: Any, kwargs: Any, result: Any) -> Any:
+        if self._recorder.held > MOST_BYTES:
+            self.note("holds too much memory")
+        elif func.overloadpacket in ALLOCATIONS and result.nbytes and result.is_contiguous():
             return self._recorder.lend(result)
-        indexes = func.overloadpacket is aten.index and not _by_mask(args[1])
-        if func.overloadpacket is aten.lift_fresh or (VALUE_TAGS & {*func.tags} and not indexes):
-            self.repeatable = False
+        elif UNREPEATABLE.intersection(func.tags):
+            self.note(f"cannot be repeated ({func.overloadpacket.__name__})")
         elif func._schema.is_mutable:
             self.finish().append(partial(func, *args, **kwargs))
         elif not func.is_view:
-            tensors = (each for each in tree_leaves(result) if isinstance(each, Tensor))
-            self._recorder.held += sum(each.nbytes for each in tensors)
+            self._recorder.held += sum(each.nbytes for each in tensors_in(result))
             self.finish().append(partial(_recompute, result, func, args, kwargs))
         return result
-
-
-class _HostReads(TorchFunctionMode):
-    """The reads that never reach the dispatcher."""
-
-    def __init__(self, recording: _Recording) -> None:
-        super().__init__()
-        self._recording = recording
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in (Tensor.tolist, Tensor.numpy, Tensor.__array__):
-            self._recording.repeatable = False
-        return func(*args, **kwargs or {})
-
-
-def _by_mask(indices: list[Tensor | None]) -> bool:
-    return any(each is not None and each.dtype in (torch.bool, torch.uint8) for each in indices)
 
 
 def _recompute(result: Any, func: Any, args: Any, kwargs: Any) -> None:
@@ -136,6 +99,5 @@ def _recompute(result: Any, func: Any, args: Any, kwargs: Any) -> None:
     if isinstance(result, Tensor):
         result.copy_(again)
         return
-    for first, latest in zip(tree_leaves(result), tree_leaves(again), strict=True):
-        if isinstance(first, Tensor):
-            first.copy_(latest)
+    for first, latest in zip(tensors_in(result), tensors_in(again), strict=True):
+        first.copy_(latest)

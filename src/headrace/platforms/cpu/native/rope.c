@@ -43,3 +43,23 @@ void rope_and_store(const Rope *a, Team team) {
         }
     }
 }
+
+typedef struct {
+    Element *cache;          // [pages, kv_heads, page_size, entry_stride]
+    const Element *entries;  // [tokens, kv_heads, size]
+    const int32_t *cache_indices;
+    Index tokens, kv_heads, size, token_stride, head_stride, page_size, entry_stride;
+} Store;
+
+void store_entries(const Store *a, Team team) {
+    Range tokens = share(team, a->tokens);
+    for (Index token = tokens.first; token < tokens.end; token++) {
+        Index index = a->cache_indices[token];
+        if (index < 0) continue;
+        Index page = index / a->page_size, offset = index % a->page_size;
+        for (Index h = 0; h < a->kv_heads; h++)
+            memcpy(a->cache + ((page * a->kv_heads + h) * a->page_size + offset) * a->entry_stride,
+                   a->entries + token * a->token_stride + h * a->head_stride,
+                   a->size * sizeof(Element));
+    }
+}

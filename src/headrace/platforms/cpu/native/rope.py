@@ -23,3 +23,16 @@ def rope_and_store(
         tokens, heads, kv_heads, page_size, head_dim, wide, *norm,
     )  # fmt: skip
     return qkv[:, :heads]
+
+
+def store_kv(key: Tensor, value: Tensor, batch: Batch, cache: KVCache) -> None:
+    for entries, half in zip((key, value), cache, strict=True):
+        entries = entries.to(half.dtype)
+        if entries.stride(2) != 1:
+            entries = entries.contiguous()
+        assert entries.shape[1:] == half.shape[1::2]
+        kernels(half.dtype).store_entries(
+            entries.numel() >= PARALLEL_ELEMENTS,
+            half.data_ptr(), entries.data_ptr(), batch.cache_indices.data_ptr(),
+            *entries.shape, *entries.stride()[:2], half.shape[2], half.stride(2),
+        )  # fmt: skip

@@ -15,12 +15,6 @@ struct {
 } openmp;
 
 typedef struct {
-    void (*kernel)(const void *arguments, Team team);
-    Index parallel;  // 0 for work too small to repay waking the other threads
-    char arguments[];
-} Call;
-
-typedef struct {
     const Call *call;
     _Atomic Index tickets;
 } Job;

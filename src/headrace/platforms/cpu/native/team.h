@@ -13,6 +13,12 @@ typedef struct {
 } Team;
 
 typedef struct {
+    void (*kernel)(const void *arguments, Team team);
+    Index parallel;  // 0 for work too small to repay waking the other threads
+    char arguments[];
+} Call;
+
+typedef struct {
     Index first, end;
 } Range;
 

@@ -27,7 +27,7 @@
 #ifdef __clang__
 #define UNROLLED _Pragma("clang loop unroll(full)") for
 #else
-#define UNROLLED _Pragma("GCC unroll 8") for
+#define UNROLLED _Pragma("GCC unroll 16") for
 #endif
 #define ROLLED _Pragma("GCC unroll 1") for
 
@@ -51,26 +51,42 @@ INLINE Floats where(Ints mask, Floats yes, Floats no) {
 
 INLINE Floats larger(Floats a, Floats b) { return where(a > b, a, b); }
 
+// The lanes of `a` and `b` by turns: their first halves, or from lane `LANES / 2`, their second.
+#define TURNS_4(i) i, LANES + i, i + 1, LANES + i + 1
+#define TURNS_8(i) TURNS_4(i), TURNS_4(i + 2)
+#define TURNS_16(i) TURNS_8(i), TURNS_8(i + 4)
+#define PASTE(a, b) a##b
+#define TURNS(lanes, i) PASTE(TURNS_, lanes)(i)
+#ifdef __clang__
+#define ZIP(a, b, from) __builtin_shufflevector(a, b, TURNS(LANES, from))
+#else
+#define ZIP(a, b, from) __builtin_shuffle(a, b, (Ints){TURNS(LANES, from)})
+#endif
+
+INLINE void transpose(Floats square[LANES]) {
+    UNROLLED (int round = 0; round < __builtin_ctz(LANES); round++) {
+        Floats zipped[LANES];
+        UNROLLED (int i = 0; i < LANES / 2; i++) {
+            zipped[2 * i] = ZIP(square[i], square[LANES / 2 + i], 0);
+            zipped[2 * i + 1] = ZIP(square[i], square[LANES / 2 + i], LANES / 2);
+        }
+        UNROLLED (int i = 0; i < LANES; i++) square[i] = zipped[i];
+    }
+}
+
+INLINE float largest_lane(Floats x) {
+    UNROLLED (int round = 0; round < __builtin_ctz(LANES); round++)
+        x = larger(ZIP(x, x, 0), ZIP(x, x, LANES / 2));
+    return x[0];
+}
+
 typedef float Quad __attribute__((vector_size(16)));
 
-INLINE Quad sum_quads(Floats x) {
+INLINE float sum_lanes(Floats x) {
     union { Floats whole; Quad quads[LANES / 4]; } parts = {x};
     Quad sum = parts.quads[0];
     UNROLLED (int i = 1; i < LANES / 4; i++) sum += parts.quads[i];
-    return sum;
-}
-
-INLINE float sum_lanes(Floats x) {
-    Quad sum = sum_quads(x);
     return (sum[0] + sum[2]) + (sum[1] + sum[3]);
-}
-
-// `sum_lanes` of four vectors, which share its last shuffles.
-INLINE Quad sum_lanes_of_four(const Floats x[4]) {
-    Quad a = sum_quads(x[0]), b = sum_quads(x[1]), c = sum_quads(x[2]), d = sum_quads(x[3]);
-    Quad ab = (Quad){a[0], a[1], b[0], b[1]} + (Quad){a[2], a[3], b[2], b[3]};
-    Quad cd = (Quad){c[0], c[1], d[0], d[1]} + (Quad){c[2], c[3], d[2], d[3]};
-    return (Quad){ab[0], ab[2], cd[0], cd[2]} + (Quad){ab[1], ab[3], cd[1], cd[3]};
 }
 
 // e^x = 2^n e^r with |r| <= ln(2) / 2, to about 2e-7. Gives 0 below -87, and inf above 88.4.

@@ -1,0 +1,31 @@
+// What the linear kernels share.
+//
+// A matrix is cut into *panels*. Panel p holds outputs p * LANES onwards from the first half of the
+// outputs, beside the same ones from the second half. So a gate meets its up projection in
+// registers, and one layout serves plain and gated layers. All padding is zero.
+#pragma once
+#include "element.h"
+#include "team.h"
+
+enum { PANEL = 2 * LANES };
+
+// How the arguments of every linear kernel begin.
+#define OPERANDS                                                                                   \
+    Element *y;       /* [rows, outputs], or [rows, outputs / 2] if gated */                       \
+    const Element *x; /* [rows, inputs] */                                                         \
+    Index rows, gated, outputs, inputs
+
+typedef struct {
+    OPERANDS;
+} Operands;
+
+// Stores one row's results of one panel, through the gate if there is one.
+INLINE void store_panel(const Operands *a, Index row, Index panel, Floats first, Floats second) {
+    Index middle = ceil_div(a->outputs, 2), low = panel * LANES, high = middle + low;
+    if (a->gated) {
+        store(a->y + row * middle + low, middle - low, first / (1 + exponential(-first)) * second);
+    } else {
+        store(a->y + row * a->outputs + low, middle - low, first);
+        store(a->y + row * a->outputs + high, a->outputs - high, second);
+    }
+}
