@@ -1,5 +1,7 @@
 import os
+import shlex
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -26,6 +28,26 @@ def environment(monkeypatch):
 
     yield change
     kernels.cache_clear()
+
+
+@pytest.fixture
+def build_as(compiler, environment):
+    """Builds the kernels as for another CPU, or skips if this one cannot run or already runs that."""
+    wide = torch.backends.cpu.get_cpu_capability() == "AVX512"
+    emulation = f"-include {shlex.quote(str(Path(__file__).with_name('emulated_bf16.h')))}"
+    # Of the two ways to multiply bfloat16 with AVX-512, the one that is not this CPU's default.
+    other_dot = "-mno-avx512bf16" if torch.cpu._is_avx512_bf16_supported() else emulation
+    flags = {
+        "4 lanes": "-DLANES=4",
+        "16 lanes": None if wide else "-DLANES=16",
+        "avx2": "-mno-avx512f" if wide else None,
+        "other dot": other_dot if wide else None,
+    }
+
+    def choose(name):
+        environment(CC=f"{compiler} {flags[name] or pytest.skip('not a variant of this CPU')}")
+
+    return choose
 
 
 @pytest.fixture

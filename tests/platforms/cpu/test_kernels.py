@@ -6,19 +6,10 @@ import torch
 from headrace.ops.contracts import Ops
 from headrace.ops.matmul import LinearWeight
 from headrace.platforms.cpu.native import arena
+from headrace.platforms.cpu.ops import NativeOps
 from tests.ops.cases import random_tensor, row_tensors, slot_table
-
-
-def test_a_row_of_a_linear_is_the_same_in_any_batch_on_any_threads(c_ops, threads):
-    x, packed = random_tensor(101, 1500), c_ops.pack_linear(random_tensor(150, 1500), None)
-    x[50] = torch.nan
-    alone = torch.cat([c_ops.linear(row, packed) for row in x.split(1)])
-    assert alone.isnan().any(1).nonzero().tolist() == [[50]]
-    for count in (1, 2, 5):
-        threads(count)
-        for rows in (2, 5, 101):
-            batched = c_ops.linear(x[:rows], packed)
-            torch.testing.assert_close(batched, alone[:rows], rtol=0, atol=0, equal_nan=True)
+from tests.ops.conftest import Target
+from tests.ops.test_experts import SMALL, check_experts
 
 
 def test_the_gate_holds_over_the_whole_range(c_ops):
@@ -44,6 +35,8 @@ def test_onednn_keeps_the_types_that_the_cpu_has_instructions_for(c_ops, monkeyp
     assert packed.matrix.is_mkldnn
     torch.testing.assert_close(c_ops.linear(x, packed), Ops.linear(x, exact))
     torch.testing.assert_close(c_ops.gated_linear(x, packed), Ops.gated_linear(x, exact))
+    check_experts(Target(c_ops, "cpu"), torch.float32, SMALL["plain"], [5])
+    assert not NativeOps(invariant=True).pack_linear(*exact).matrix.is_mkldnn
 
 
 def test_weights_outlive_the_arena_and_do_not_overlap(monkeypatch):

@@ -16,16 +16,9 @@ def worst(found, expected):
     return ((found - expected).norm(dim=1) / expected.norm(dim=1)).max()
 
 
-@pytest.mark.parametrize("lanes", [4, 16])
-def test_other_vector_widths(c_ops, compiler, environment, lanes):
-    environment(CC=f"{compiler} -DLANES={lanes}")
-    check_linear(Target(c_ops, "cpu"), torch.bfloat16, ONE_OF_EACH_KIND, 37, 256, (1, 70))
-
-
-def test_avx2_on_a_wider_cpu(c_ops, compiler, environment):
-    if torch.backends.cpu.get_cpu_capability() != "AVX512":
-        pytest.skip("the default build is the only one that runs here")
-    environment(CC=f"{compiler} -mno-avx512f")
+@pytest.mark.parametrize("variant", ["4 lanes", "16 lanes", "avx2"])
+def test_other_vector_widths(c_ops, build_as, variant):
+    build_as(variant)
     check_linear(Target(c_ops, "cpu"), torch.bfloat16, ONE_OF_EACH_KIND, 37, 256, (1, 70))
 
 

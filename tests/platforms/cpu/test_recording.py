@@ -88,33 +88,30 @@ def test_work_that_may_depend_on_values_has_no_replay(reads):
 
 
 @pytest.mark.parametrize(
-    ("fields", "settings", "replayed"),
+    ("fields", "settings"),
     [
-        ({"family": "qwen3"}, {"dtype": "bfloat16"}, True),
-        ({"family": "llama"}, {"dtype": "bfloat16", "quantization": "int4"}, True),
-        ({"family": "gemma2", "head_dim": 32, "sliding_window": 9}, {"dtype": "float32"}, True),
-        ({"family": "mixtral"}, {"dtype": "float32"}, True),
+        ({"family": "qwen3"}, {"dtype": "bfloat16"}),
+        ({"family": "llama"}, {"dtype": "bfloat16", "quantization": "int4"}),
+        ({"family": "gemma2", "head_dim": 32, "sliding_window": 9}, {"dtype": "float32"}),
+        ({"family": "mixtral"}, {"dtype": "float32"}),
+        ({"family": "mixtral"}, {"dtype": "bfloat16", "quantization": "int4"}),
     ],
-    ids=["native", "quantized", "rewired", "experts"],
+    ids=["native", "quantized", "rewired", "experts", "quantized experts"],
 )
-def test_an_engine_gives_the_same_bits_as_when_eager(
-    tmp_path, compiler, fields, settings, replayed
-):
+def test_an_engine_gives_the_same_bits_as_when_eager(tmp_path, compiler, fields, settings):
     write_checkpoint(tmp_path, **fields)
     engines = [
         start_engine(tmp_path, device="cpu", enforce_eager=e, **settings) for e in (False, True)
     ]
     prompts = random_prompts(3, 70, 20, 9, 33)
     recorded, eager = (run(engine, prompts, 25, logprobs=3) for engine in engines)
-    assert recorded == eager
-    assert [bool(engine._runner._forward._replays) for engine in engines] == [replayed, False]
+    assert recorded == eager and max(len(answer.tokens) for answer in eager) == 25
+    assert [bool(engine._runner._forward._replays) for engine in engines] == [True, False]
 
 
 def test_linear_layers_that_onednn_runs_are_replayed_too(tmp_path, compiler, monkeypatch):
     monkeypatch.setattr("headrace.platforms.cpu.matmul.has_instructions", lambda dtype: True)
-    test_an_engine_gives_the_same_bits_as_when_eager(
-        tmp_path, compiler, {}, {"dtype": "float32"}, True
-    )
+    test_an_engine_gives_the_same_bits_as_when_eager(tmp_path, compiler, {}, {"dtype": "float32"})
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,9 @@
 // Causal attention over the paged cache, with a running softmax.
 //
 // A row's queries for one KV head are ordered (token, head in the group) and cut into blocks. A
-// block walks its keys a tile at a time, and only ever reads entries that have been written. A key's
-// position fixes its tile and its lane, and each query is summed by itself, so a token's result is
-// the same to the bit whether it is decoded, verified as a draft, or part of any chunk of a prompt.
+// block walks its keys a tile at a time, and only ever reads entries that have been written.
+// A key's position fixes its tile and its lane, and each query is summed by itself. So a token's
+// result is the same to the bit whether it is decoded, verified, or in any chunk of a prompt.
 #include <float.h>
 #include <math.h>
 
@@ -50,7 +50,7 @@ static void find_tile(Tile *tile, const Attention *a, const int32_t *pages, Inde
     tile->start = start;
     tile->first = max(visible.first - start, 0), tile->end = min(visible.end - start, KEY_TILE);
     if (tile->end <= 0) return;
-    Index page = (start + tile->first) / a->page_size, offset = (start + tile->first) % a->page_size;
+    Index first = start + tile->first, page = first / a->page_size, offset = first % a->page_size;
     for (Index j = 0; j < KEY_TILE; j++) {
         tile->entries[j] = (pages[page] * a->kv_heads + kv_head) * a->page_size + offset;
         if (j >= tile->first && j + 1 < tile->end && ++offset == a->page_size) page++, offset = 0;
@@ -64,11 +64,11 @@ INLINE void prefetch(const Element *entry, Index size) {
 
 #ifdef ELEMENT_bfloat16
 enum { PACKED = 2 };  // dimensions that a lane carries through the transpose
-INLINE Floats load_packed(const Element *from, Index left) { return (Floats)load_pairs(from, left); }
+INLINE Floats load_packed(const Element *at, Index left) { return (Floats)load_pairs(at, left); }
 INLINE Floats unpack(Floats packed, int i) { return widen_half((Bits)packed, i); }
 #else
 enum { PACKED = 1 };
-INLINE Floats load_packed(const Element *from, Index left) { return load(from, left); }
+INLINE Floats load_packed(const Element *at, Index left) { return load(at, left); }
 INLINE Floats unpack(Floats packed, int i) { return packed; }
 #endif
 
@@ -103,7 +103,7 @@ static void gather_values(Floats *to, Index width, const Attention *a, const Til
     }
 }
 
-// to = to * decays + left @ right, over WIDE vectors of columns. With no `decays`, it starts at zero.
+// to = to * decays + left @ right, over WIDE vectors of columns. No `decays` means zeros.
 typedef struct {
     Floats *to;           // [rows, width]
     const float *decays;  // [rows]
@@ -147,7 +147,8 @@ INLINE float soften(const Attention *a, Query *query, PerKey scores, int32_t sta
             Ints at;
             memcpy(&at, COUNTING, sizeof at);
             at += start + v * LANES;
-            scores[v] = where((at < query->oldest) | (at > query->newest), splat(-INFINITY), scores[v]);
+            Ints hidden = (at < query->oldest) | (at > query->newest);
+            scores[v] = where(hidden, splat(-INFINITY), scores[v]);
         }
     Floats highest = splat(query->peak), total = splat(0);
     UNROLLED (int v = 0; v < WIDE; v++) highest = larger(scores[v], highest);

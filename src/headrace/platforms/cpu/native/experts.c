@@ -15,7 +15,7 @@ typedef struct {
 
 // `count` stands for any that does not exist.
 INLINE Index expert_of(const Sort *a, Index pair) {
-    Index expert = a->wide ? ((const int64_t *)a->experts)[pair] : ((const int32_t *)a->experts)[pair];
+    Index expert = a->wide ? ((int64_t *)a->experts)[pair] : ((int32_t *)a->experts)[pair];
     return expert < 0 ? a->count : min(expert, a->count);
 }
 
@@ -108,7 +108,8 @@ void mix_experts(const Mix *a, Team team) {
             Index left = a->hidden - i, at = token * a->hidden + i;
             Floats sum = a->shared ? load(a->shared + at, left) : splat(0);
             for (Index k = 0; k < a->top_k; k++)
-                if (places[k] >= 0) sum += shares[k] * load(a->outputs + places[k] * a->hidden + i, left);
+                if (places[k] >= 0)
+                    sum += shares[k] * load(a->outputs + places[k] * a->hidden + i, left);
             store(a->y + at, left, sum);
         }
     }

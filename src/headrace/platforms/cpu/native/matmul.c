@@ -103,7 +103,8 @@ static void prepare_block(Block *b, const Linear *a, Range rows) {
 }
 
 // Fills the block's totals for `count` panels that lie `apart`.
-static void multiply_panels(const Block *b, const Linear *a, Index first, Index apart, Index count) {
+static void multiply_panels(const Block *b, const Linear *a, Index first, Index apart,
+                            Index count) {
     Tile tile = {.count = count, .pace = ceil_div(TURN_BYTES, b->tiles)};
     for (Index p = 0; p < STREAMS; p++)  // past the last, that one is multiplied again
         tile.weights[p] = a->packed + (first + min(p, count - 1) * apart) * panel_bytes(a->inputs);
@@ -113,7 +114,7 @@ static void multiply_panels(const Block *b, const Linear *a, Index first, Index 
         for (Index t = 0; t < b->tiles; t++) {
             tile.x = b->x + (span * b->rows + b->starts[t]) * SPAN_VECTORS;
             tile.totals = b->totals + b->starts[t];
-            // A lone tile fetches just ahead of itself; several share the fetch of a span further on.
+            // A lone tile fetches just ahead of itself; several share the fetch of the next span.
             Index fetched = t * tile.steps * LANES * tile.pace;
             tile.ahead = b->tiles == 1 ? PREFETCH_BYTES : SPAN_BYTES + fetched;
             multiply_tile(&tile, b->starts[t + 1] - b->starts[t]);
@@ -141,7 +142,7 @@ void linear(const Linear *a, Team team) {
     Index row_bytes = ceil_div(a->inputs, STEP) * sizeof(Floats);
     Index block_rows = min(MAX_BLOCK_ROWS, max(MIN_BLOCK_ROWS, BLOCK_BYTES / row_bytes));
     Index tiles = ceil_div(a->rows, TILE_ROWS), blocks = ceil_div(tiles, block_rows / TILE_ROWS);
-    // Tasks are (block of rows, panel), so a thread prepares only the blocks that its share touches.
+    // Tasks are (block of rows, panel), so a thread prepares only the blocks that it touches.
     Range tasks = share(team, blocks * panels);
     for (Index task = tasks.first; task < tasks.end;) {
         Index block = task / panels, first = task % panels;

@@ -4,10 +4,10 @@
 // by side as bfloat16, and then [pairs of inputs, 2] vectors of *codes*; a weight is code * unit.
 // Rows are coded likewise. Each span is summed by itself, and the spans are added in order.
 //
-// With AVX-512 BF16 a code is the number itself. Elsewhere it is an integer, and the unit is a power
-// of two that follows the span's Euclidean norm. By Cauchy-Schwarz no sum overflows, and as bfloat16
-// has only 8 significant bits, all but the smallest tenth of a usual span is coded exactly. Where
-// an outlier makes a row's unit coarse, what rounding left over is multiplied in a second pass.
+// With AVX-512 BF16 a code is the number itself. Elsewhere it is an integer, and the unit is a
+// power of two that follows the span's Euclidean norm. By Cauchy-Schwarz no sum overflows, and as
+// bfloat16 has only 8 significant bits, all but the smallest numbers of a span are coded exactly.
+// Where an outlier makes a row's unit coarse, what rounding left over goes in a second pass.
 #pragma once
 #include <immintrin.h>
 #include <math.h>

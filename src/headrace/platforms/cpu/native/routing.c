@@ -76,7 +76,8 @@ void route(const Router *a, Team team) {
     Range tokens = share(team, a->tokens);
     for (Index token = tokens.first; token < tokens.end; token++) {
         widen_row(x, a->x + token * a->hidden, a->hidden);
-        for (Index e = 0; e < width * LANES; e++) merits[e] = e < a->count ? logit(a, x, e) : -INFINITY;
+        for (Index e = 0; e < width * LANES; e++)
+            merits[e] = e < a->count ? logit(a, x, e) : -INFINITY;
         score(a, logits + width, logits, width);
         for (Index e = 0; e < a->count; e++)
             merits[e] = ranked(a->correction ? scores[e] + a->correction[e] : merits[e]);
@@ -84,7 +85,10 @@ void route(const Router *a, Team team) {
 
         int32_t *experts = a->experts + token * a->top_k;
         float total = 0;
-        for (Index k = 0; k < a->top_k; k++) total += scores[experts[k] = take_best(merits, a->count)];
+        for (Index k = 0; k < a->top_k; k++) {
+            experts[k] = take_best(merits, a->count);
+            total += scores[experts[k]];
+        }
         float factor = a->normalize ? a->scale / (total + 1e-20f) : a->scale;
         for (Index k = 0; k < a->top_k; k++)
             a->shares[token * a->top_k + k] = scores[experts[k]] * factor;

@@ -33,8 +33,8 @@ INLINE void pack_output(void *panel, int half, int lane, const Element *weights,
         ((Element *)panel)[k * PANEL + place(half, lane)] = weights[k];
 }
 
-// Writes the spans of a tile's rows, `stride` vectors apart. Each is [SPAN_STEPS, rows], so that one
-// pointer serves every row.
+// Writes the spans of a tile's rows, `stride` vectors apart. Each is [SPAN_STEPS, rows], so that
+// one pointer serves every row.
 INLINE void prepare_rows(Floats *to, Index stride, const Element *x, Index rows, Index inputs) {
     for (Index k = 0; k < inputs; k += STEP)
         for (Index r = 0, at = k / SPAN * stride + k % SPAN / STEP * rows; r < rows; r++)
