@@ -32,7 +32,7 @@ def environment(monkeypatch):
 
 @pytest.fixture
 def build_as(compiler, environment):
-    """Builds the kernels as for another CPU, or skips if this one cannot run or already runs that."""
+    """Builds as for another CPU. Skips if this one cannot run that, or does anyway."""
     wide = torch.backends.cpu.get_cpu_capability() == "AVX512"
     emulation = f"-include {shlex.quote(str(Path(__file__).with_name('emulated_bf16.h')))}"
     # Of the two ways to multiply bfloat16 with AVX-512, the one that is not this CPU's default.

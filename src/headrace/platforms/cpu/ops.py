@@ -62,7 +62,7 @@ class NativeOps(TorchOps):
     def _uses_onednn(self, dtype: torch.dtype) -> bool:
         return not self._invariant and matmul.outruns_kernels(dtype)
 
-    def pack_linear(self, matrix: Tensor, bias: Tensor | None) -> LinearWeight:  # type: ignore[override]
+    def pack_linear(self, matrix: Tensor, bias: Tensor | None) -> LinearWeight:
         if self._uses_onednn(matrix.dtype):
             return matmul.pack_linear(matrix, bias)
         return native_matmul.pack_linear(matrix, bias)
