@@ -1,14 +1,14 @@
 """Times Hopper's own linear layers beside the default path, on the matrices of one layer.
 
-Each line gives microseconds a call, for each matrix and for all. A star marks the tile that
+Each line gives microseconds a call, for each matrix. A star marks the tile that
 platforms/hopper/tiles.py chooses. "=" says that a line gives the bits that the chosen tiles give,
-and "!" that it does not. Gated calls include the activation. The lines named "layer" run the four
+and "!" that it does not. Gated calls include the activation. The last column runs the four
 matrices in turn, with two norms between them.
 """
 
 import argparse
 import json
-from collections.abc import Callable
+from dataclasses import astuple
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -32,6 +32,7 @@ FEW = [
     *(Tile(16, 64, *ring) for ring in ((128, 5), (128, 10), (256, 5), (64, 10))),
     Tile(8, 64, 128, 6),
     Tile(64, 32, 128, 8),
+    Tile(64, 32, 128, 4),
     PortableTile(16, 32, 256, 4, 4),  # on mma.sync, where all others are on wgmma
 ]
 WIDE = [Tile(128, 128, 64, 6, 2), Tile(128, 256, 64, 4, 2), Tile(256, 128, 64, 4, 2)]
@@ -91,51 +92,37 @@ def warm(way: Any, shape: tuple[int, int], gated: bool) -> None:
     project(way, matrix[:1], LinearWeight(matrix), gated)
 
 
-def time_layer(ways: dict[str, Any], rows: int, matrices: dict[str, tuple[int, int]]) -> float:
+def time_layer(way: Any, rows: int, matrices: dict[str, tuple[int, int]]) -> float:
     inputs = {name: random(rows, shape[1]) for name, shape in matrices.items()}
     scale = random(matrices["qkv"][1])
 
     def layer(copy: int) -> None:
         for name, shape in matrices.items():
-            y = project(ways[name], inputs[name], weights(shape)[copy], name == "gate_up")
+            y = project(way, inputs[name], weights(shape)[copy], name == "gate_up")
             if name in ("output", "down"):
                 platform().ops.rms_norm(y, scale, 1e-6)
 
     return microseconds([partial(layer, copy) for copy in range(4)])
 
 
-def report(rows: int, matrices: dict[str, tuple[int, int]]) -> None:
-    inputs = {name: random(rows, shape[1]) for name, shape in matrices.items()}
-    processors, best = device_size(platform().device).processors, {}
-    for way in ["cuBLAS", "default", *candidates(rows)]:
-        label = (
-            way
-            if isinstance(way, str)
-            else tuple(way if isinstance(way, tuple) else vars(way).values())
-        )
-        line, total = f"{rows:5} {'portable ' * isinstance(way, tuple) + str(label):32}", 0.0
-        try:
-            for name, shape in matrices.items():
-                run: Callable[..., Tensor] = partial(
-                    project, x=inputs[name], gated=name == "gate_up"
-                )
-                copies = weights(shape)
-                time = microseconds([partial(run, way, weight=weight) for weight in copies])
-                same = run(way, weight=copies[0]).equal(run("chosen", weight=copies[0]))
-                chosen = way == choose_tile(rows, shape[0], processors)
-                line, total = (
-                    line + f"{time:8.1f}{'*' if chosen else '=' if same else '!'}",
-                    total + time,
-                )
-                if not isinstance(way, str) and time < best.get(name, (1e9,))[0]:
-                    best[name] = time, way
-            print(f"{line}{total:8.1f}", flush=True)
-        except Exception as error:
-            print(f"{line} failed: {error!r:.300}", flush=True)
-    layers = {way: dict.fromkeys(matrices, way) for way in ("cuBLAS", "default", "chosen")}
-    layers["best"] = {name: way for name, (_, way) in best.items()}
-    times = (f"{name} {time_layer(ways, rows, matrices):.1f}" for name, ways in layers.items())
-    print(f"{rows:5} layer: {', '.join(times)}", flush=True)
+def label(way: Any) -> str:
+    if isinstance(way, PortableTile):
+        return f"portable {tuple(way)}"
+    return way if isinstance(way, str) else str(astuple(way))
+
+
+def report(way: Any, rows: int, matrices: dict[str, tuple[int, int]]) -> None:
+    line, processors = f"{rows:5} {label(way):32}", device_size(platform().device).processors
+    try:
+        for name, shape in matrices.items():
+            run = partial(project, x=random(rows, shape[1]), gated=name == "gate_up")
+            copies = weights(shape)
+            time = microseconds([partial(run, way, weight=weight) for weight in copies])
+            mark = "=" if run(way, weight=copies[0]).equal(run("chosen", weight=copies[0])) else "!"
+            line += f"{time:8.1f}{'*' if way == choose_tile(rows, shape[0], processors) else mark}"
+        print(f"{line}{time_layer(way, rows, matrices):8.1f}", flush=True)
+    except Exception as error:
+        print(f"{line} failed: {error!r:.300}", flush=True)
 
 
 def main() -> None:
@@ -154,9 +141,10 @@ def main() -> None:
             [(way, shape, name == "gate_up") for name, shape in matrices.items() for way in ways],
         )
         return
-    print(f"{'rows':>5} {'tile':32}" + "".join(f"{name:>8} " for name in (*matrices, "all")))
+    print(f"{'rows':>5} {'tile':32}" + "".join(f"{name:>8} " for name in (*matrices, "layer")))
     for rows in args.rows:
-        report(rows, matrices)
+        for way in ["cuBLAS", "default", "chosen", *candidates(rows)]:
+            report(way, rows, matrices)
 
 
 if __name__ == "__main__":

@@ -92,6 +92,16 @@ def llama(tmp_path_factory):
     return write_checkpoint(tmp_path_factory.mktemp("llama"))
 
 
+def test_drafts_change_nothing(llama):
+    """The model drafts for itself, so that most steps verify whole rows."""
+    drafts = {"model": str(llama), "num_speculative_tokens": 3, "self_tuning": False}
+    plain, drafting = (
+        start_engine(llama, deterministic=True, dtype="bfloat16", speculative_config=config)
+        for config in ({}, drafts)
+    )
+    assert_same(answers(drafting, [0, 1, 2], ""), answers(plain, [0, 1, 2], ""), "with drafts")
+
+
 @pytest.mark.parametrize(
     ("settings", "named"),
     [

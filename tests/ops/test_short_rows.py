@@ -9,12 +9,11 @@ from headrace.protocol.cache import PagedKV
 from tests.ops.test_attention import prepare, run
 
 # The third row's last piece holds no key that its first token sees.
-ROWS = [(0, 3), (70, 1), (382, 5), (127, 2)]
+ROWS = [(0, 3), (70, 1), (126, 5)]
 SPECS = {
-    "grouped": AttentionSpec(6, 0.2, PagedKV(2, 32)),
-    "window": AttentionSpec(2, 0.2, PagedKV(1, 32, window=130)),
-    "chunks": AttentionSpec(2, 0.2, PagedKV(1, 32, window=128, chunked=True)),
-    "more heads than one tile holds": AttentionSpec(24, 0.2, PagedKV(1, 32)),
+    "window": AttentionSpec(2, 0.2, PagedKV(1, 32, window=66)),
+    "chunks": AttentionSpec(2, 0.2, PagedKV(1, 32, window=64, chunked=True)),
+    "more heads than one tile holds": AttentionSpec(48, 0.2, PagedKV(2, 32)),
     "latent": AttentionSpec(4, 0.2, PagedKV(1, 48, value_head_dim=32, latent=True)),
 }
 

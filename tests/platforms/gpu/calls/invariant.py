@@ -14,13 +14,14 @@ def call(ops, target):
     x = torch.zeros(256, 1024, dtype=torch.bfloat16)
     matmul.linear(x, LinearWeight(x, x[0]), gated=True)
     matmul.stacked_product(x.view(4, 64, -1), x.view(4, -1, 64))
-    if target == "sm_90":
-        from headrace.platforms.hopper.invariant import HopperInvariantOps
+    if target != "sm_90":
+        return
+    from headrace.platforms.hopper.invariant import HopperInvariantOps
 
-        for tokens in (5, 256):
-            HopperInvariantOps.gated_linear(x[:tokens], LinearWeight(x))
+    for tokens in (5, 256):
+        HopperInvariantOps.gated_linear(x[:tokens], LinearWeight(x))
 
-    spec = AttentionSpec(32, 0.1, PagedKV(4, 128))
+    spec = AttentionSpec(32, 0.1, PagedKV(8, 128))
     table, slots, pages = slot_table([(20, 8)], slots=512)
     *rows, shape = row_tensors(slots, [8])
     batch = Ops.gather_batch(table, *rows, shape._replace(longest=8))
