@@ -1,6 +1,7 @@
 """What every network API runs its requests on."""
 
 import asyncio
+import copy
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractContextManager
@@ -11,11 +12,13 @@ from headrace.frontend.chat.events import Event
 from headrace.frontend.chat.prepare import PreparedChat, chat_prompt, prepare_chat
 from headrace.frontend.chat.request import ChatRequest
 from headrace.frontend.gate import Job
+from headrace.frontend.lora import adapted
 from headrace.frontend.outputs import CompletionOutput, RequestOutput
 from headrace.frontend.params import SamplingParams
 from headrace.frontend.pooling.job import PoolingJob, Result
 from headrace.frontend.pooling.running import pool
 from headrace.frontend.streams import Streams
+from headrace.protocol.lora import Adapter
 
 Deliver = Callable[[int, RequestOutput], Awaitable[None]]
 """Takes a job's position in its batch, and what is new of that job."""
@@ -33,13 +36,24 @@ class Backend:
         self.created = int(time.time())
         self.dispatcher = streams.dispatcher
         self._streams, self._observe = streams, observe
+        self.adapters: dict[str, Adapter] = {}  # by the name that requests give as their model
+        self._adapter: Adapter | None = None
+
+    def serving(self, model: str | None) -> "Backend":
+        """The backend to run a request on. An adapter's answers carry its own name."""
+        if model and (adapter := self.adapters.get(model)):
+            view = copy.copy(self)
+            view.name, view._adapter = model, adapter
+            return view
+        if model and model not in self.names:
+            served = ", ".join(map(repr, [*self.names, *self.adapters]))
+            message = f"There is no model {model!r} here. This server has {served}."
+            raise RequestError(message, "model", MODEL_NOT_FOUND)
+        return self
 
     def check_model(self, model: str | None) -> None:
         """A request may leave the model out."""
-        if model and model not in self.names:
-            served = ", ".join(map(repr, self.names))
-            message = f"There is no model {model!r} here. This server has {served}."
-            raise RequestError(message, "model", MODEL_NOT_FOUND)
+        self.serving(model)
 
     def check_alive(self) -> None:
         if failure := self.dispatcher.engine.failure:
@@ -106,6 +120,6 @@ class Backend:
         try:
             async with asyncio.TaskGroup() as group:
                 for position, job in enumerate(jobs):
-                    group.create_task(follow(position, job))
+                    group.create_task(follow(position, adapted(job, self._adapter)))
         except* EngineError as failures:
             raise failures.exceptions[0] from None

@@ -115,6 +115,28 @@ def run_experts(x: Tensor, routes: Routes, weights: Any, shared: Tensor | None =
     return mix(x, routes, len(weights.down), run, shared)
 
 
+def project_experts(x: Tensor, experts: Tensor, weights: Any, down: bool) -> Tensor:
+    """One of `run_experts`' two linear layers alone, so that a LoRA delta can follow it.
+
+    `experts` is as in the routes. The result is contiguous, with a row for each token and each of
+    its experts in turn, and so is `x` if `down`; otherwise `x` has a row a token. The row of an
+    expert past the last may hold anything.
+    """
+
+    def run(expert: int, rows: Tensor) -> Tensor:
+        return F.linear(rows, *weights.layers(expert)[down])
+
+    return by_expert(x, experts.clamp(max=len(weights.down) - 1), run)
+
+
+def by_expert(x: Tensor, experts: Tensor, run: Callable[[int, Tensor], Tensor]) -> Tensor:
+    """`project_experts`, given a way to run one expert. Reads from the device."""
+    chosen, order = experts.flatten().sort(stable=True)
+    found, sizes = (part.tolist() for part in chosen.unique_consecutive(return_counts=True))
+    work = zip(found, x[order // (len(order) // len(x))].split(sizes), strict=True)
+    return torch.cat([run(expert, rows) for expert, rows in work])[order.argsort()]
+
+
 def mix(
     x: Tensor,
     routes: Routes,
@@ -123,11 +145,8 @@ def mix(
     shared: Tensor | None,
 ) -> Tensor:
     """`run_experts`, given a way to run one of `count` experts. Reads from the device."""
-    tokens, top_k = routes.experts.shape
-    chosen, order = routes.experts.flatten().sort(stable=True)
-    experts, sizes = (part.tolist() for part in chosen.unique_consecutive(return_counts=True))
-    work = zip(experts, x[order // top_k].split(sizes), strict=True)
-    outputs = torch.cat([run(e, rows) if e < count else torch.zeros_like(rows) for e, rows in work])
-    outputs = outputs[order.argsort()].view(tokens, top_k, -1)
+    outputs = by_expert(
+        x, routes.experts, lambda e, rows: run(e, rows) if e < count else torch.zeros_like(rows)
+    ).view(*routes.experts.shape, -1)
     total = (outputs * routes.shares.float()[..., None]).sum(1)
     return (total if shared is None else total + shared).to(x.dtype)

@@ -20,7 +20,10 @@ def openai_routes(backend: Backend) -> APIRouter:
         arrived = time.monotonic()
         try:
             return await read_request(
-                request, kind, lambda body: reply(backend, body, arrived), backend.takes_images
+                request,
+                kind,
+                lambda body: reply(backend.serving(body.model), body, arrived),
+                backend.takes_images,
             )
         except RequestError as error:
             return refusal(error)
@@ -35,18 +38,21 @@ def openai_routes(backend: Backend) -> APIRouter:
     async def completions(request: Request) -> Response:
         return await answer(request, CompletionRequest, CompletionReply)
 
-    def card(name: str) -> dict[str, str | int]:
+    def card(name: str) -> dict[str, str | int | None]:
         return {
             "id": name,
             "object": "model",
             "created": backend.created,
             "owned_by": "headrace",
             "max_model_len": backend.dispatcher.capacity.max_model_len,
+            "parent": None if name in backend.names else backend.name,
         }
 
     @router.get("/models")
     async def models() -> Response:
-        return json_response({"object": "list", "data": list(map(card, backend.names))})
+        return json_response(
+            {"object": "list", "data": list(map(card, [*backend.names, *backend.adapters]))}
+        )
 
     @router.get("/models/{id:path}")  # names on the Hub hold a slash
     async def model(id: str) -> Response:

@@ -14,10 +14,12 @@ from torch import Tensor, nn
 
 from headrace.layers import experts as layers
 from headrace.models.adapter.context import Target
+from headrace.models.adapter.lora import AdaptableOps
 from headrace.models.adapter.recognize import REFERENCE, agree
 from headrace.models.adapter.trace import Call, Trace, swap
 from headrace.ops.contracts import Ops
 from headrace.ops.experts import SILU, ExpertWeights, Gating, Router, Routes, Routing
+from headrace.protocol.lora import Adaptable
 
 GROUP = 8  # experts computed at once, which bounds the activations
 GELU = Gating(slope=math.sqrt(8 / math.pi), cubic=0.044715 * math.sqrt(8 / math.pi))  # by tanh
@@ -137,6 +139,11 @@ def _fuse(call: Call, target: Target) -> bool:
         take(f"{n}_proj{end}") for end in ("", "_bias") for n in ("gate_up", "down")
     ]
     module.fused = layers.Experts(target.ops, ExpertWeights._make([*tensors, gating]))
+    if isinstance(target.ops, AdaptableOps) and (name := target.ops.names.get(module)):
+        count, hidden, inner = tensors[1].shape
+        stack = Adaptable(name, inner, hidden, count, stacked.is_transposed, interleaved)
+        quantized = isinstance(module.fused.weights, layers.Experts)
+        module.fused.lora = target.ops.bank.expert_sites(stack, quantized)
     return True
 
 

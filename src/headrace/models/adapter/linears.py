@@ -1,12 +1,14 @@
 """Sends a model's linear layers through our ops, joined where they share an input."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from headrace.models.adapter.context import Target
+from headrace.models.adapter.lora import AdaptableOps
 from headrace.models.adapter.trace import Trace
 from headrace.ops.contracts import Ops
 from headrace.ops.matmul import LinearWeight
@@ -34,9 +36,16 @@ def join(linears: Sequence[nn.Module]) -> tuple[Tensor, Tensor | None]:
     return matrix, torch.cat([m.new_zeros(len(m)) if b is None else b.detach() for m, b in pairs])
 
 
+def adapt(packed: Any, linears: Sequence[nn.Module], ops: Ops, rows: Tensor | None = None) -> Any:
+    """With LoRA, give a site to a weight that was packed from these layers, or their `rows`."""
+    if not isinstance(ops, AdaptableOps):
+        return packed
+    return ops.adapt(packed, [(linear, _matrix(linear).shape) for linear in linears], rows)
+
+
 def take(linears: Sequence[nn.Module], ops: Ops) -> LinearWeight:
     """Pack layers as one and empty them at once, so that the model is never held twice."""
-    packed = ops.pack_linear(*join(linears))
+    packed = adapt(ops.pack_linear(*join(linears)), linears, ops)
     for linear in linears:
         linear._parameters.clear()
     return packed

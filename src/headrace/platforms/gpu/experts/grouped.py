@@ -1,5 +1,7 @@
 """Experts for many tokens: sort, two grouped matrix products, and a weighted sum."""
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
@@ -72,6 +74,7 @@ def grouped_kernel(
     WIDTH: tl.constexpr,
     INPUTS: tl.constexpr,
     GATING: tl.constexpr,
+    SORTED: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -80,7 +83,8 @@ def grouped_kernel(
     """One program a tile of pairs and COLUMNS of the WIDTH rows of their expert's matrix.
 
     With a GATING, it goes from tokens to sorted pairs, and takes gate and up rows by turns, so that
-    the two meet in one thread. Without, it goes from sorted pairs to pairs in the order of tokens.
+    the two meet in one thread. Without, it goes to pairs in the order of tokens. It reads sorted
+    pairs if SORTED, and otherwise a row of `x` for each TOP_K pairs.
     """
     ACROSS: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
     entry, block = tiles + tl.program_id(0) // ACROSS * FIELDS, tl.program_id(0) % ACROSS
@@ -92,10 +96,11 @@ def grouped_kernel(
     place, column = first + tl.arange(0, ROWS), block * COLUMNS + tl.arange(0, COLUMNS)
     real, inside = place < end, below(column, WIDTH, COLUMNS)
     pair = tl.load(order + place, real, 0)
+    source = place if SORTED else pair // TOP_K
     if GATING is not None:
-        source, row = pair // TOP_K, expert * WIDTH + column % 2 * (WIDTH // 2) + column // 2
+        row = expert * WIDTH + column % 2 * (WIDTH // 2) + column // 2
     else:
-        source, row = place, expert * WIDTH + column
+        row = expert * WIDTH + column
     x += source.to(tl.int64) * INPUTS
     total = multiply(x, real, matrices + row * INPUTS, inside, INPUTS, DEPTH)
     if biases is not None:
@@ -151,6 +156,32 @@ def sum_kernel(
     tl.store(result + token * HIDDEN + column, total, inside)
 
 
+def sort_pairs(experts: Tensor, count: int, rows: int, chained: bool) -> tuple[Tensor, Tensor]:
+    """The pairs in order, and their tiles of `rows`. Experts outside `count` are left out."""
+    (tokens, top_k), pairs = experts.shape, experts.numel()
+    capacity = min(pairs, pairs // rows + count)  # as `_tiles_before`, for all experts
+    order = experts.new_empty(pairs, dtype=torch.int32)
+    tiles = order.new_empty(capacity, FIELDS.value)
+    sort_kernel[(count,)](
+        experts, order, tiles, tokens, rows, capacity, top_k, num_warps=8, **chain(chained)
+    )
+    return order, tiles
+
+
+def project_experts(
+    x: Tensor, experts: Tensor, weights: Any, down: bool, chained: bool = False
+) -> Tensor:
+    matrices = weights.down if down else weights.gate_up
+    (count, width, inputs), pairs = matrices.shape, experts.numel()
+    tile, output = expert_tile(x, pairs / count), x.new_empty(pairs, width)
+    order, tiles = sort_pairs(experts, count, tile.rows, chained)
+    grouped_kernel[(len(tiles) * triton.cdiv(width, tile.columns),)](
+        x, matrices, weights.down_bias if down else weights.gate_up_bias, output, order, tiles,
+        pairs // len(x), width, inputs, None, False, **tile.options(), **chain(chained),
+    )  # fmt: skip
+    return output
+
+
 def run_grouped(
     x: Tensor,
     routes: Routes,
@@ -162,12 +193,7 @@ def run_grouped(
     (tokens, top_k), (count, hidden, inner) = routes.experts.shape, weights.down.shape
     pairs, launch = tokens * top_k, chain(chained)
     tile = tile or expert_tile(x, pairs / count)
-    capacity = min(pairs, pairs // tile.rows + count)  # as `_tiles_before`, for all experts
-    order = x.new_empty(pairs, dtype=torch.int32)
-    tiles = order.new_empty(capacity, FIELDS.value)
-    sort_kernel[(count,)](
-        routes.experts, order, tiles, tokens, tile.rows, capacity, top_k, num_warps=8, **launch
-    )
+    order, tiles = sort_pairs(routes.experts, count, tile.rows, chained)
 
     gated, outputs = x.new_empty(pairs, inner), x.new_empty(pairs, hidden)
     for source, matrices, biases, target, gating in (
@@ -175,9 +201,9 @@ def run_grouped(
         (gated, weights.down, weights.down_bias, outputs, None),
     ):
         _, width, inputs = matrices.shape
-        grouped_kernel[(capacity * triton.cdiv(width, tile.columns),)](
+        grouped_kernel[(len(tiles) * triton.cdiv(width, tile.columns),)](
             source, matrices, biases, target, order, tiles,
-            top_k, width, inputs, gating, **tile.options(), **launch,
+            top_k, width, inputs, gating, gating is None, **tile.options(), **launch,
         )  # fmt: skip
 
     result = torch.empty_like(x)
