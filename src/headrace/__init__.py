@@ -12,6 +12,7 @@ from headrace.errors import EngineError, HeadraceError, RequestError, StartupErr
 if TYPE_CHECKING:
     from headrace.frontend.async_llm import AsyncLLM
     from headrace.frontend.llm import LLM
+    from headrace.frontend.lora import LoRARequest
     from headrace.frontend.outputs import (
         ClassificationOutput,
         CompletionOutput,
@@ -34,6 +35,7 @@ __all__ = [
     "EmbeddingOutput",
     "EngineError",
     "HeadraceError",
+    "LoRARequest",
     "Logprob",
     "PoolingOutput",
     "PoolingParams",
@@ -53,6 +55,7 @@ _HOMES = {
     "CompletionOutput": "outputs",
     "EmbeddingOutput": "outputs",
     "LLM": "llm",
+    "LoRARequest": "lora",
     "Logprob": "outputs",
     "PoolingOutput": "outputs",
     "PoolingParams": "pooling.params",

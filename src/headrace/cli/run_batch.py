@@ -24,6 +24,8 @@ class BatchConfig:
     """The answers. If the file holds some already, the run resumes."""
     served_model_name: tuple[str, ...] = ()
     """The names that requests may call the model, of which answers carry the first."""
+    lora_modules: tuple[str, ...] = ()
+    """LoRA adapters that requests may name as their model, each as NAME=PATH."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,7 +59,7 @@ def run(arguments: Sequence[str]) -> None:
     engine = checked(EngineConfig, replace(flags.engine, model=models.pop()))
     # Nothing could fetch a stored response, and lines finish in no order that a later one knows.
     server = ServerConfig(served_model_name=batch.served_model_name, responses_store_bytes=0)
-    server = checked(ServerConfig, server)
+    server = checked(ServerConfig, replace(server, lora_modules=batch.lora_modules))
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # unwinds a load that is under way
     from headrace.serving.batch.run import run_batch
 

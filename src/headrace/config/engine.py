@@ -74,6 +74,17 @@ class EngineConfig:
     speculative_config: dict[str, Any] = field(default_factory=dict)
     """A JSON object that turns on speculative decoding, as in {"method": "suffix"}."""
 
+    enable_lora: bool = False
+    """Take requests with LoRA adapters."""
+    max_loras: Annotated[int, Meta(ge=1, le=1024)] = 1
+    """The most adapters on the device, and so in one step. Requests for others queue."""
+    max_lora_rank: Annotated[int, Meta(ge=1, le=1024)] = 16
+    """The highest rank that an adapter may have."""
+    max_cpu_loras: Positive | None = None
+    """The most adapters kept in host memory. Default: max_loras."""
+    lora_target_modules: tuple[str, ...] = ()
+    """The layers that adapters may change, such as q_proj. Default: all that can be."""
+
     device: str = "auto"
     """cpu, gpu, the type of another accelerator, or a plugin's device. auto prefers any to cpu."""
     device_ids: tuple[Annotated[int, Meta(ge=0)], ...] = ()

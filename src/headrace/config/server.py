@@ -28,3 +28,7 @@ class ServerConfig:
     """The longest recording that is transcribed."""
     served_model_name: tuple[Text, ...] = ()
     """The model's names in the API, of which answers carry the first. Default: MODEL."""
+    lora_modules: tuple[Text, ...] = ()
+    """LoRA adapters that requests may name as their model, each as NAME=PATH."""
+    allowed_lora_path: Text | None = None
+    """A folder from which clients may load LoRA adapters, and so unload any. Default: none."""

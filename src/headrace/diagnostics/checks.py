@@ -10,7 +10,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from headrace.diagnostics import encoder_checks, quantized, recurrent
+from headrace.diagnostics import encoder_checks, lora, quantized, recurrent
 from headrace.diagnostics.cases import (
     Rows,
     filled_cache,
@@ -255,6 +255,7 @@ CHECKS: dict[str, Check] = {
     "pack_experts, run_experts": run_experts,
     "run_experts: biases, clamps": partial(run_experts, clamped=True),
     **quantized.CHECKS,
+    **lora.CHECKS,
     "rope_and_store": rope_and_store,
     "rope_and_store: head norms": partial(rope_and_store, normed=True),
     "rope_and_store: float32 norms": partial(rope_and_store, normed=True, wide=True),

@@ -38,7 +38,7 @@ def serve(channel: Channel[Command, Report], inbox: SimpleQueue[Command | Failed
     profile = Profile(start.config.profiler_config) if start.config.profiler_config else None
     engine = Engine(start.config, Path(start.folder), alarm=inbox.put)
     step = partial(profile.step, engine) if profile else engine.step
-    channel.send(Ready(engine.capacity, engine.vocab_size, takes_images=engine.takes_images))
+    channel.send(Ready(engine.capacity, engine.vocab_size, engine.takes_images, engine.adaptable))
     gc.freeze()  # or each full collection would walk all of torch while the device waits
     gc.enable()
 

@@ -18,6 +18,7 @@ from headrace.protocol.messages import Failed, Load, Vocabulary
 from headrace.protocol.request import Request, Update
 from headrace.runner.finisher import PendingStep
 from headrace.runner.runner import Runner
+from headrace.scheduling.places import Places
 from headrace.scheduling.scheduler import Scheduler
 
 logger = logging.getLogger(__name__)
@@ -44,6 +45,9 @@ class Engine:
         self.vocab_size = loaded.ready.vocab_size
         self.takes_images = loaded.ready.takes_images
         self.scheduler = Scheduler(self.capacity, config.enable_prefix_caching)
+        self.adaptable = loaded.ready.adaptable
+        if config.enable_lora:
+            self.scheduler.places = Places(config.max_loras, self._runner.read_adapter)
 
         overlap = loaded.runs_ahead if config.async_scheduling is None else config.async_scheduling
         self._depth = self._stages + overlap

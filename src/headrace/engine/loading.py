@@ -46,12 +46,14 @@ def load_runner(
         return Runner(config, platform, *models)
 
     try:
-        (model, _), runner = start(config, folder, platform, load, run)
+        models, runner = start(config, folder, platform, load, run)
     except torch.OutOfMemoryError:
         raise StartupError(
             f"The model does not fit ({platform.description}). Lower max_num_batched_tokens, "
             f"max_num_seqs or max_model_len, use a smaller model, or {platform.memory_remedy}."
         ) from None
-    ready = Ready(runner.capacity, model.module.vocab_size, takes_images=model.module.takes_images)
+    model = models[0]
+    adaptable = tuple(model.lora.adaptable) if model.lora else ()
+    ready = Ready(runner.capacity, model.module.vocab_size, model.module.takes_images, adaptable)
     description = f"{platform.description}; {str(model.dtype).removeprefix('torch.')}"
     return runner, Loaded(ready, platform.runs_ahead, description)

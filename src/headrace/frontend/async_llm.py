@@ -11,6 +11,7 @@ from headrace.config.checking import build_settings
 from headrace.config.engine import EngineConfig
 from headrace.frontend.dispatcher import Dispatcher
 from headrace.frontend.gate import Prompt
+from headrace.frontend.lora import LoRARequest, adapted
 from headrace.frontend.outputs import (
     CompletionOutput,
     PoolingOutput,
@@ -42,6 +43,7 @@ class AsyncLLM:
         sampling_params: SamplingParams | None = None,
         request_id: str | None = None,
         *,
+        lora_request: LoRARequest | None = None,
         priority: int = 0,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Stream one request's outputs. Closing or cancelling the stream aborts the request."""
@@ -52,6 +54,9 @@ class AsyncLLM:
             job = await asyncio.to_thread(gate.check, prompt, params, priority)
         else:
             job = gate.check(prompt, params, priority)
+        if lora_request is not None:
+            adapter_of = self._streams.dispatcher.adapters.adapter_of
+            job = adapted(job, await asyncio.to_thread(adapter_of, lora_request))
         kind = job.params.output_kind
         answers = [CompletionOutput(index) for index in range(job.params.n)]
         with self._streams.open(request_id or uuid.uuid4().hex, job) as stream:

@@ -10,6 +10,7 @@ from headrace.errors import EngineError, RequestError
 from headrace.frontend.gate import Gate, Job, read_end_tokens
 from headrace.frontend.generation import Generation
 from headrace.frontend.grammar import chosen_backend
+from headrace.frontend.lora import AdapterGate
 from headrace.frontend.media.images import Images
 from headrace.frontend.pooling.gate import NOT_POOLING, NoGeneration, PoolingGate
 from headrace.frontend.pooling.job import Pooled, PoolingJob
@@ -58,6 +59,7 @@ class Dispatcher:
             self.engine.close()
             raise
         self.capacity, self.vocab_size = ready.capacity, ready.vocab_size
+        self.adapters = AdapterGate(config, ready.adaptable)
         self.load = Load()
         # By engine id, with the index of the answer or the input.
         self._open: dict[int, tuple[Generation | Pooled, int]] = {}

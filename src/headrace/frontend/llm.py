@@ -18,6 +18,7 @@ from headrace.errors import EngineError, RequestError
 from headrace.frontend.dispatcher import Dispatcher
 from headrace.frontend.gate import Job, Prompt
 from headrace.frontend.generation import Generation
+from headrace.frontend.lora import LoRARequest, adapted
 from headrace.frontend.outputs import (
     ClassificationOutput,
     EmbeddingOutput,
@@ -54,6 +55,7 @@ class LLM:
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
         *,
         use_tqdm: bool = True,
+        lora_request: LoRARequest | Sequence[LoRARequest | None] | None = None,
         priority: Sequence[int] | None = None,
     ) -> list[RequestOutput]:
         """Complete the prompts, and return their outputs in the same order.
@@ -67,6 +69,9 @@ class LLM:
         params = _one_each(sampling_params, batch, "sampling_params")
         priorities = _one_each(0 if priority is None else priority, batch, "priority")
         jobs = list(map(self._dispatcher.gate.check, batch, params, priorities))
+        if lora_request is not None:
+            loras = _one_each(lora_request, batch, "lora_request")
+            jobs = list(map(adapted, jobs, map(self._dispatcher.adapters.adapter_of, loras)))
         with self._lock:
             return self._run(jobs, use_tqdm)
 
@@ -76,6 +81,7 @@ class LLM:
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
         *,
         use_tqdm: bool = True,
+        lora_request: LoRARequest | Sequence[LoRARequest | None] | None = None,
         chat_template: str | None = None,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
@@ -95,7 +101,7 @@ class LLM:
             )
             for conversation in (messages if several else [messages])
         ]
-        return self.generate(prompts, sampling_params, use_tqdm=use_tqdm)
+        return self.generate(prompts, sampling_params, use_tqdm=use_tqdm, lora_request=lora_request)
 
     def embed(
         self,

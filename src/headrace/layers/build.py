@@ -7,6 +7,7 @@ from typing import Any, Protocol, Self, runtime_checkable
 import torch
 from torch import Tensor, nn
 
+from headrace.layers.lora import Bank
 from headrace.ops.contracts import Ops
 from headrace.ops.layouts import Matrix
 from headrace.ops.mesh import Shard, Stage
@@ -46,6 +47,7 @@ class Build:
     prefix: str = ""
     layers: Mapping[type["Layer"], type["Layer"]] = field(default_factory=dict)
     stage: Stage = field(default_factory=Stage)
+    lora: Bank | None = None  # where layers list what adapters may change
 
     def __truediv__(self, name: str | int) -> "Build":
         return replace(self, prefix=f"{self.prefix}{name}.")

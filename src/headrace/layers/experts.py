@@ -7,8 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from headrace.layers.build import Build, QuantizedSource
+from headrace.layers.lora import ExpertSites
 from headrace.ops.contracts import Ops
-from headrace.ops.experts import ExpertWeights, Routes
+from headrace.ops.experts import SILU, ExpertWeights, Routes
 from headrace.ops.layouts import Matrix, stack, unpack
 from headrace.ops.mesh import Shard
 from headrace.ops.quantized import QuantizedExperts
@@ -27,6 +28,8 @@ class QuantizedStacks(NamedTuple):
 class Experts(nn.Module):
     """Gives this rank's part of the sum. Native and rewired models both use it."""
 
+    lora: ExpertSites | None = None
+
     def __init__(
         self, ops: Ops, weights: ExpertWeights | QuantizedStacks, places: Tensor | None = None
     ) -> None:
@@ -36,14 +39,34 @@ class Experts(nn.Module):
         self.ops, self.quantized = ops, isinstance(weights, QuantizedStacks)
         if isinstance(weights, QuantizedStacks):
             self.weights = ops.pack_quantized_experts(*weights)
+            self.gating = weights.weights.gating
         else:
-            self.weights = ops.pack_experts(weights)
+            self.weights, self.gating = ops.pack_experts(weights), weights.gating
 
     def forward(self, x: Tensor, routes: Routes, shared: Tensor | None = None) -> Tensor:
         if self._places is not None:
             routes = routes._replace(experts=self._places[routes.experts])
+        if self.lora is not None and self.lora.down.active:
+            return self._adapted(x, routes, shared, self.lora)
         run = self.ops.run_quantized_experts if self.quantized else self.ops.run_experts
         return run(x, routes, self.weights, shared)
+
+    def project(self, x: Tensor, experts: Tensor, down: bool) -> Tensor:
+        run = self.ops.project_quantized_experts if self.quantized else self.ops.project_experts
+        return run(x, experts, self.weights, down)
+
+    def _adapted(
+        self, x: Tensor, routes: Routes, shared: Tensor | None, sites: ExpertSites
+    ) -> Tensor:
+        """The unfused form, since a delta comes before the activation and before the sum."""
+        experts, plan = routes.experts, sites.plan(routes.experts)
+        joined = sites.gate_up.add(self.project(x, experts, False), x, plan)
+        inner = self.ops.silu_and_mul(joined) if self.gating == SILU else self.gating.apply(joined)
+        outputs = sites.down.add(self.project(inner, experts, True), inner, plan)
+        absent = experts[..., None] >= sites.down.weights.experts
+        outputs = outputs.view(*experts.shape, -1).masked_fill_(absent, 0)
+        total = outputs.mul_(routes.shares[..., None]).sum(1, dtype=torch.float32)
+        return (total if shared is None else total + shared).to(x.dtype)
 
 
 def expert_places(shard: Shard, count: int, device: torch.device) -> Tensor | None:

@@ -8,9 +8,11 @@ import torch
 from torch import Tensor
 
 from headrace.layers.build import Build, Layer
+from headrace.layers.lora import Part, Site
 from headrace.ops.contracts import Ops
 from headrace.ops.layouts import Matrix
 from headrace.ops.quantized import QuantizedWeight
+from headrace.protocol.lora import Adaptable
 
 
 class Projection(NamedTuple):
@@ -52,6 +54,8 @@ class QuantizedProduct:
 class Linear(Layer):
     """Given several matrices, it joins their outputs."""
 
+    lora: Site | None = None
+
     def __init__(
         self, build: Build, matrix: Matrix | list[Matrix], bias: Tensor | None = None
     ) -> None:
@@ -65,28 +69,31 @@ class Linear(Layer):
             self.quantized = QuantizedProduct(self.ops, parts, bias, build.dtype)
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.quantized is not None:
-            return self.quantized(x)
-        return self.ops.linear(x, self.weight)
+        y = self.ops.linear(x, self.weight) if self.quantized is None else self.quantized(x)
+        return self.lora.add(y, x) if self.lora is not None and self.lora.active else y
 
 
 class ColumnLinear(Linear):
     """Projections of one input, joined into one matrix. Each rank computes some outputs."""
 
     def __init__(self, build: Build, inputs: int, parts: list[Projection], bias: bool) -> None:
-        matrices, biases = [], []
+        matrices, biases, adaptable = [], [], []
         for name, units, width in parts:
             outputs, index = units * width, (build.shard.part(units, width),)
             matrices.append(build.read_matrix(f"{name}.weight", outputs, inputs, index=index))
+            adaptable.append(Part(Adaptable(build.prefix + name, outputs, inputs), *index))
             if bias:
                 biases.append(build.read(f"{name}.bias", outputs, index=index))
         super().__init__(build, matrices, torch.cat(biases) if bias else None)
+        self.lora = build.lora.site(adaptable) if build.lora else None
 
 
 class GatedLinear(ColumnLinear):
     """A gate and an up projection, with the activation between them."""
 
     def forward(self, x: Tensor) -> Tensor:
+        if self.lora is not None and self.lora.active:
+            return self.ops.silu_and_mul(super().forward(x))
         if self.quantized is not None:
             return self.quantized(x, gated=True)
         return self.ops.gated_linear(x, self.weight)
@@ -101,6 +108,9 @@ class RowLinear(Linear):
         offset = build.read("bias", outputs) if bias else None
         super().__init__(build, matrix, offset if build.shard.rank == 0 else None)
         self.all_reduce = build.shard.all_reduce
+        if build.lora:  # a rank's delta is part of its partial output
+            whole = Adaptable(build.prefix.removesuffix("."), outputs, inputs)
+            self.lora = build.lora.site([Part(whole, *index)])
 
     def forward(self, x: Tensor) -> Tensor:
         return self.all_reduce(super().forward(x))

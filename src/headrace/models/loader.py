@@ -10,12 +10,14 @@ import torch
 from headrace.config.engine import EngineConfig
 from headrace.errors import StartupError
 from headrace.layers.build import Build
+from headrace.layers.lora import Bank
 from headrace.models.base import Model
 from headrace.models.decoder import Decoder
 from headrace.models.extensions import Extensions, for_architecture, stated_context
 from headrace.models.families import Config, DecoderSpec, NotNativeError, read_spec
 from headrace.models.files import read_model_config
 from headrace.models.flat import FlatDecoder
+from headrace.models.lora.support import check_sites, open_bank
 from headrace.models.pooling.load import Loader
 from headrace.models.pooling.recipe import read_recipe
 from headrace.models.sizing import cache_dtype, choose_length
@@ -39,6 +41,7 @@ class LoadedModel:
     module: Model
     dtype: torch.dtype
     max_length: int  # what the settings or the model allow; memory may allow less
+    lora: Bank | None = None
 
 
 def load_model(
@@ -54,7 +57,9 @@ def load_model(
     raw = stored | config.hf_overrides
     dtype = choose_dtype(config, raw, platform)
     mesh = platform.mesh
-    if recipe := read_recipe(config, folder):
+    recipe = read_recipe(config, folder)
+    bank = open_bank(config, platform.ops, extensions, pools=bool(recipe) or is_speech(raw))
+    if recipe:
         refuse_split(mesh, "A pooling model")
         loader = Loader(config, folder, platform, extensions, recipe, dtype)
         pooling, max_length = loader.load()
@@ -64,7 +69,7 @@ def load_model(
     if config.model_impl != "transformers" and (added := for_architecture(extensions.models, raw)):
         refuse_split(mesh, "A plugin's model")
         max_length = choose_length(config, platform, stated_context(config, raw), 0, 0)
-        make, depth = (lambda build: added(build, raw, max_length)), None
+        make, depth = (lambda build: added(replace(build, lora=None), raw, max_length)), None
     elif is_speech(raw):
         refuse_split(mesh, "A speech model")
         if not weights.plain:
@@ -77,23 +82,23 @@ def load_model(
         per_token = spec.cache_elements_per_token * cache_dtype(config, dtype).itemsize
         sizes = weights.least_bytes(spec) // mesh.ranks, cache_share(mesh, spec, per_token)
         max_length = choose_length(config, platform, spec.context_length, *sizes)
-        whole = weights.plain and mesh.ranks == 1
+        whole = weights.plain and mesh.ranks == 1 and not bank
         flat = for_architecture(extensions.flat_models, raw) if whole else None
         decoder = partial(FlatDecoder, flat=flat) if flat else partial(Decoder)
         make, depth = (lambda build: decoder(build, spec, max_length)), spec.num_hidden_layers
     else:
         from headrace.models.adapter.load import load_rewired  # transformers takes seconds
 
-        rewired = load_rewired(config, folder, platform, dtype, weights.quantization)
-        return LoadedModel(rewired, dtype, rewired.max_length)
+        rewired = load_rewired(config, folder, platform, dtype, weights.quantization, bank)
+        return LoadedModel(rewired, dtype, rewired.max_length, check_sites(config, bank, mesh))
 
     with weights.open(platform.device, depth, mesh) as source:
         build = Build(platform.ops, source, platform.device, mesh.shard, stage=mesh.stage)
-        model = make(replace(build, layers=extensions.layers))
+        model = make(replace(build, layers=extensions.layers, lora=bank))
     if isinstance(model, Decoder):
         # A plugin's layer may know only one page table, and stages would differ in their groups.
         model.grouped = not extensions.layers and mesh.stage.count == 1
-    return LoadedModel(model, dtype, max_length)
+    return LoadedModel(model, dtype, max_length, check_sites(config, bank, mesh))
 
 
 def _native_spec(config: EngineConfig, stored: Config, required: bool) -> DecoderSpec | None:

@@ -12,6 +12,7 @@ from headrace.layers.build import Build
 from headrace.layers.experts import Experts, expert_places, read_experts
 from headrace.layers.linear import GatedLinear, Linear, Projection, RowLinear
 from headrace.ops.experts import Router, Routing
+from headrace.protocol.lora import Adaptable
 
 Count = Annotated[int, Meta(ge=0)]
 
@@ -85,6 +86,10 @@ class Mixture(nn.Module):
         self.router = Router(spec.routing, matrix, correction=correction)
         weights = read_experts(build / "experts", count, hidden, inner)
         self.experts = Experts(build.ops, weights, expert_places(build.shard, count, build.device))
+        if build.lora:
+            stack = Adaptable(f"{build.prefix}experts", inner, hidden, count)
+            share = build.shard.of_experts(count, inner)
+            self.experts.lora = build.lora.expert_sites(stack, self.experts.quantized, *share)
 
         self.shared = self.shared_gate = None
         # The ranks' parts of the shared experts are summed along with those of the routed ones.

@@ -8,6 +8,7 @@ from headrace.ops import (
     encoder,
     experts,
     latent,
+    lora,
     matmul,
     norm,
     quantized,
@@ -25,6 +26,7 @@ GROUPS = (
     ("pack_quantized", "quantized_linear"),
     ("pack_quantized_experts", "run_quantized_experts"),
     ("plan_attention", "attend"),
+    ("plan_lora", "add_lora"),
 )
 
 
@@ -59,6 +61,12 @@ class Ops:
     pack_quantized_experts = staticmethod(quantized.pack_quantized_experts)
     run_quantized_experts = staticmethod(quantized.run_quantized_experts)
     quantized_rows = staticmethod(quantized.quantized_rows)
+
+    # Experts take adapters only if whoever replaces their `pack_` op replaces this one too.
+    project_experts = staticmethod(experts.project_experts)
+    project_quantized_experts = staticmethod(quantized.project_quantized_experts)
+    plan_lora = staticmethod(lora.plan_lora)
+    add_lora = staticmethod(lora.add_lora)
 
     rope_and_store = staticmethod(rope.rope_and_store)
     fold_and_store = staticmethod(latent.fold_and_store)

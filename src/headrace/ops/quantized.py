@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from headrace.ops.experts import SILU, Gating, Routes, mix
+from headrace.ops.experts import SILU, Gating, Routes, by_expert, mix
 from headrace.ops.layouts import Quantized, tensors_of
 from headrace.ops.matmul import silu_and_mul
 
@@ -88,6 +88,15 @@ def run_quantized_experts(
         return quantized_linear(weights.gating.apply(quantized_linear(rows, gate_up)), down)
 
     return mix(x, routes, weights.down.shape[0], run, shared)
+
+
+def project_quantized_experts(x: Tensor, experts: Tensor, weights: Any, down: bool) -> Tensor:
+    """As `project_experts`."""
+
+    def run(expert: int, rows: Tensor) -> Tensor:
+        return quantized_linear(rows, expert_layers(weights, expert)[down])
+
+    return by_expert(x, experts.clamp(max=weights.down.shape[0] - 1), run)
 
 
 def quantized_rows(layout: Quantized, ids: Tensor, dtype: torch.dtype) -> Tensor:

@@ -74,6 +74,10 @@ class Platform(ABC):
         source = torch.from_numpy(array)
         return source.to(self.device) if into is None else into.copy_(source)
 
+    def staging(self, size: int, dtype: torch.dtype) -> Tensor:
+        """An empty vector on the host, from which copies do not wait. Any thread may ask."""
+        return torch.empty(size, dtype=dtype)
+
     def download(self, tensors: Sequence[Tensor]) -> Callable[[], list[Tensor]]:
         """Start fetching tensors. The returned function waits, and gives them on the host."""
         return lambda: [tensor.cpu() for tensor in tensors]

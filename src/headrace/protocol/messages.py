@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from headrace.config.engine import EngineConfig
 from headrace.protocol.array import Array
 from headrace.protocol.cache import Capacity
+from headrace.protocol.lora import Adaptable
 from headrace.protocol.request import Media, Request, Update
 from headrace.protocol.speculation import Acceptance
 
@@ -62,6 +63,7 @@ class Ready(Struct, tag=True):
     capacity: Capacity
     vocab_size: int
     takes_images: bool = False
+    adaptable: tuple[Adaptable, ...] = ()
 
 
 class Failed(Struct, tag=True):

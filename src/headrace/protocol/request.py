@@ -5,6 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from headrace.protocol.array import Array
+from headrace.protocol.lora import Adapter
 from headrace.protocol.pooling import Pooling
 
 FinishReason = Literal["stop", "length", "abort", "error"]
@@ -81,6 +82,7 @@ class Request(Struct, frozen=True, omit_defaults=True):
     constraint: Constraint | None = None
     media: tuple[Media, ...] = ()  # in the prompt's order
     pooling: Pooling | None = None
+    adapter: Adapter | None = None
 
 
 class Score(Struct, array_like=True, gc=False):

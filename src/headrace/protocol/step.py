@@ -7,6 +7,7 @@ so a plan carries only what changed, and can be made before the previous step's 
 from msgspec import Struct, field
 
 from headrace.protocol.array import Array
+from headrace.protocol.lora import AdapterLoad
 from headrace.protocol.request import Request, Score
 from headrace.protocol.speculation import Guess
 
@@ -21,6 +22,7 @@ class Admission(Struct):
     request: Request
     generated: list[int]  # what it had produced before it was preempted
     computed: int  # tokens that its cached pages already hold
+    adapter_place: int = -1
 
 
 class PageGrant(Struct):
@@ -63,6 +65,7 @@ class StepPlan(Struct):
     constrained: dict[int, int] = field(default_factory=dict)
     verifies: bool = False  # each row is its request's last token, and then any drafts
     guesses: list[Guess] = field(default_factory=list)  # the drafts, unless the device makes them
+    adapter_loads: list[AdapterLoad] = field(default_factory=list)  # each has been read
 
 
 class StepResult(Struct):

@@ -123,12 +123,17 @@ class Forward:
             else:
                 self._records_steps = False
             return True
+        if padded := self._padded(shape):
+            self._graphs[padded]()
+        return padded is not None
+
+    def _padded(self, shape: BatchShape) -> BatchShape | None:
+        """The smallest recorded shape that holds this one."""
         recorded = self._shapes.get((shape.chunks > 0, shape.longest), ())
         index = bisect.bisect_left(recorded, shape.tokens, key=lambda padded: padded.tokens)
         if index == len(recorded) or shape.chunks > recorded[index].chunks:
-            return False
-        self._graphs[recorded[index]]()
-        return True
+            return None
+        return recorded[index]
 
     def _run_in_place(self, shape: BatchShape) -> None:
         every_token = self._keeps_all or shape.longest > 0

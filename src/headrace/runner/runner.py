@@ -1,8 +1,10 @@
 """Runs step plans on one device."""
 
+from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
 from itertools import product
+from typing import Any
 
 from msgspec import structs
 
@@ -13,12 +15,14 @@ from headrace.models.base import Model
 from headrace.models.loader import LoadedModel
 from headrace.models.sizing import cache_dtype
 from headrace.platforms.base import Platform
+from headrace.protocol.lora import AdapterLoad
 from headrace.protocol.request import Request, Sampling
 from headrace.protocol.step import Admission, Scoring, StateCopy, StepPlan
 from headrace.runner.determinism import settle, watch
 from headrace.runner.finisher import Drawer, Finisher, LaunchSampling, PendingStep, Pooler, Relay
 from headrace.runner.forward import Forward
 from headrace.runner.layout import Layout
+from headrace.runner.lora import AdaptedForward, Adapters
 from headrace.runner.media import Encodings, failing_alone
 from headrace.runner.memory import choose_limits, plan_capacity, worst_masks, worst_step
 from headrace.runner.sampler import Masks
@@ -59,9 +63,12 @@ class Runner:
         stacks = allocate_state(self._model.stateful_layers(), rows + saved_states, platform.device)
         self._recurrent = [stack.split([rows, saved_states], dim=1) for stack in stacks]
         keeps_all = drafter is not None and drafter.reads_hidden
-        self._forward = Forward(platform, graphed, self._state.tables, bool(speculating), keeps_all)
+        self._adapters = Adapters(config, platform, model, rows) if model.lora else None
+        forward = partial(AdaptedForward, self._adapters) if self._adapters else partial(Forward)
+        self._forward = forward(platform, graphed, self._state.tables, bool(speculating), keeps_all)
         self._encodings = Encodings(self._model, tokens)
         self._requests: dict[int, Request] = {}  # by slot, those with media
+        self._serving = False  # until then, steps are made up
         self._planned = False  # until memory is, a fault belongs to no request
         parts = platform, self._state, self._forward
         self._finisher: Finisher
@@ -97,17 +104,19 @@ class Runner:
             # The paths that the rehearsal leaves out; no request should wait for their kernels.
             longest = model.max_length - 1
             tokens = min(tokens, rows * longest)
-            for count in WARM_UP_TOKENS:
-                if count <= tokens:
-                    self._try_out([min(longest, left) for left in range(count, 0, -longest)])
-            if rows > 1:
-                self._try_out([1, 1])  # a lone token's strides may differ from a batch's
-            for count in WARM_UP_ROWS if platform.guard else ():
-                self._try_out([1] * min(count, rows, tokens))
-            for plan in self._finisher.trials(worst=False):
-                self.launch(plan)(None)()
+            for _ in self._adapters.each_way() if self._adapters else [None]:
+                for count in WARM_UP_TOKENS:
+                    if count <= tokens:
+                        self._try_out([min(longest, left) for left in range(count, 0, -longest)])
+                if rows > 1:
+                    self._try_out([1, 1])  # a lone token's strides may differ from a batch's
+                for count in WARM_UP_ROWS if platform.guard else ():
+                    self._try_out([1] * min(count, rows, tokens))
+                for plan in self._finisher.trials(worst=False):
+                    self.launch(plan)(None)()
             if self._model.recordable and not config.enforce_eager:
                 self._finisher.record(rows, tokens)
+        self._serving = True
 
     def _try_out(self, counts: list[int], scored: bool = False) -> None:
         """Run a step of made-up prompts, which read and write page 0 alone."""
@@ -126,6 +135,8 @@ class Runner:
             self._release(slot)
         self._state.apply(plan)
         failures = self._admit(plan.admissions) if plan.admissions else {}  # by slot
+        if self._adapters and self._serving:
+            failures |= self._adapters.apply(plan)
         media = self._encodings.rows(plan, self._requests, failures) if self._requests else []
 
         for copy, (running, saved) in product(plan.restores, self._recurrent):
@@ -136,6 +147,11 @@ class Runner:
     def drafts(self) -> dict[int, list[int]]:
         """By row, the drafts of the constrained rows in the verifying step just launched."""
         return self._finisher.drafts()
+
+    def read_adapter(self, load: AdapterLoad) -> Future[Any]:
+        """Start to bring an adapter into host memory. A plan may load it once that is done."""
+        assert self._adapters
+        return self._adapters.read(load)
 
     def fill_in(self, sampled: list[tuple[int, int, int]]) -> None:
         """Tell a pipeline's early stage the (slot, position, token)s that the last has drawn."""

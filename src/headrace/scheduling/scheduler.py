@@ -19,11 +19,15 @@ from headrace.protocol.request import Request, Update
 from headrace.protocol.step import Admission, Scoring, StepPlan, StepResult
 from headrace.scheduling.budget import Budget
 from headrace.scheduling.cache import Cache, Hit
+from headrace.scheduling.places import Places
 from headrace.scheduling.sequence import Sequence
 from headrace.scheduling.speculation.speculator import Speculator
 
 
 class Scheduler:
+    places: Places | None = None
+    """Set before any request comes, if requests may have LoRA adapters."""
+
     def __init__(self, capacity: Capacity, prefix_caching: bool = True) -> None:
         self._capacity, self._cache = capacity, Cache(capacity, prefix_caching)
         self._speculator = Speculator(capacity, self._cache) if capacity.drafting else None
@@ -53,6 +57,8 @@ class Scheduler:
     def add(self, request: Request) -> None:
         sequence = self._sequences[request.id] = Sequence(request, next(self._arrivals))
         heapq.heappush(self._waiting, sequence)
+        if self.places:
+            self.places.last_arrival = sequence.rank[1]
 
     def abort(self, request_id: int) -> None:
         if sequence := self._sequences.get(request_id):
@@ -66,6 +72,9 @@ class Scheduler:
         # In a pipeline each step takes a share of the decoding requests, so every stage has one.
         stages = self._capacity.stages
         share = -(-len(self._running) // stages)
+        if self.places:
+            for sequence in self.places.unpark(idle=not (self._running or self._in_flight)):
+                heapq.heappush(self._waiting, sequence)
 
         for index, sequence in enumerate(self._running):  # preemption shortens it from the end
             # The last token of all is sampled but never computed.
@@ -169,6 +178,9 @@ class Scheduler:
         while budget.tokens and (sequence := self._first_waiting()):
             if aside and len(aside) >= len(self._free_slots):
                 break
+            if self.places and self.places.park(sequence):
+                heapq.heappop(self._waiting)
+                continue
             if self._free_slots:
                 hit = self._cache.look_up(sequence)
                 if self._prefix_is_coming(sequence, hit):
@@ -223,6 +235,8 @@ class Scheduler:
             self._prefix_hits += sequence.planned
         generated = sequence.tokens[len(sequence.request.prompt) :].tolist()
         plan.admissions.append(Admission(slot, sequence.request, generated, sequence.planned))
+        if self.places:
+            plan.admissions[-1].adapter_place = self.places.seat(sequence, plan)
         return True
 
     def _extend(self, sequence: Sequence, result: StepResult, row: int) -> Update:
@@ -272,6 +286,8 @@ class Scheduler:
         assert sequence.slot is not None
         self._draining.discard(sequence)
         self._cache.release(sequence)
+        if self.places:
+            self.places.release(sequence)
         self._free_slots.append(sequence.slot)
         self._vacated.append(sequence.slot)
         sequence.slot = None

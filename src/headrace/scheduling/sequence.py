@@ -37,7 +37,9 @@ class Sequence:
         # The position of the first prompt token whose logprob is still to be planned.
         self.unscored = self.length if request.prompt_logprobs is None else 1
         self.prompt_scores: list[Score] = []
-        self._keys = [sha256(request.cache_salt.encode()).digest()]
+        # No text begins with 0xFF, so no salt can stand for an adapter.
+        adapter = b"\xff" + request.adapter.key if request.adapter else b""
+        self._keys = [sha256(adapter + request.cache_salt.encode()).digest()]
 
     def __lt__(self, other: "Sequence") -> bool:
         return self.rank < other.rank
@@ -61,7 +63,7 @@ class Sequence:
         return len(self.tokens) - 1
 
     def page_key(self, index: int, page_size: int) -> bytes:
-        """A SHA-256 chain over the salt and every token and item up to the end of page `index`."""
+        """A SHA-256 chain over the adapter, the salt, and all up to the end of page `index`."""
         while (known := len(self._keys) - 1) <= index:
             start, stop = known * page_size, (known + 1) * page_size
             chain = sha256(self._keys[-1] + self.tokens[start:stop].tobytes())

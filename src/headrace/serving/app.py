@@ -14,6 +14,7 @@ from headrace.api.anthropic.routes import anthropic_routes
 from headrace.api.backend import Backend
 from headrace.api.http import json_response
 from headrace.api.openai.errors import error_response
+from headrace.api.openai.lora import load_modules, lora_routes
 from headrace.api.openai.pooling import pooling_routes
 from headrace.api.openai.responses.routes import responses_routes
 from headrace.api.openai.routes import openai_routes
@@ -46,6 +47,9 @@ def build_app(config: ServerConfig, streams: Streams) -> FastAPI:
     app.include_router(tokenizer_routes(backend))
     app.include_router(pooling_routes(backend))
     app.include_router(transcription_routes(backend, config))
+    load_modules(backend, config.lora_modules)
+    if config.allowed_lora_path:
+        app.include_router(lora_routes(backend, config.allowed_lora_path))
     if config.api_key:
         app.add_middleware(RequireKey, key=config.api_key)
 

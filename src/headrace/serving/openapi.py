@@ -12,6 +12,7 @@ from headrace.api.anthropic.errors import is_anthropic_path
 from headrace.api.anthropic.request import CountRequest, MessageRequest
 from headrace.api.openai.chat import ChatRequest
 from headrace.api.openai.completions import CompletionRequest
+from headrace.api.openai.lora import LoadRequest, UnloadRequest
 from headrace.api.openai.pooling import ROUTES as POOLING_ROUTES
 from headrace.api.openai.responses.request import ResponsesRequest
 from headrace.api.openai.tokenizing import DetokenizeRequest, TokenizeRequest
@@ -28,6 +29,8 @@ BODIES: dict[str, type[BaseModel]] = {
     "/v1/messages/count_tokens": CountRequest,
     "/v1/audio/transcriptions": TranscriptionForm,
     "/v1/audio/translations": TranscriptionForm,
+    "/v1/load_lora_adapter": LoadRequest,
+    "/v1/unload_lora_adapter": UnloadRequest,
     "/tokenize": TokenizeRequest,
     "/detokenize": DetokenizeRequest,
     **{path: body for path, (body, _) in POOLING_ROUTES.items()},
@@ -36,7 +39,10 @@ BODIES: dict[str, type[BaseModel]] = {
 
 JSON_OBJECT = {"application/json": {"schema": {"type": "object"}}}
 EVENTS: Json = {"text/event-stream": {}}
-NOT_JSON: dict[str, Json] = {"/health": {}, "/metrics": {"text/plain": {}}}
+NOT_JSON: dict[str, Json] = {"/health": {}} | {
+    path: {"text/plain": {}}
+    for path in ("/metrics", "/v1/load_lora_adapter", "/v1/unload_lora_adapter")
+}
 KEY_SCHEMES = {
     "bearer": {"type": "http", "scheme": "bearer"},
     "x-api-key": {"type": "apiKey", "in": "header", "name": "x-api-key"},

@@ -17,7 +17,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from headrace.diagnostics import recurrent
+from headrace.diagnostics import lora, recurrent
 from headrace.diagnostics.subject import Subject
 from headrace.ops.batch import AttentionSpec
 from headrace.ops.contracts import Ops
@@ -82,6 +82,11 @@ def call_recurrent(ops):
     recurrent.gated_delta_rule(on, on.dtype, mixed, shape=(2, 128, 128))
 
 
+def call_lora(ops, x):
+    weights = lora.random_lora(Subject(ops, "cpu", x.dtype), x.dtype, 1024, [512, 512], [[64, 8]])
+    ops.add_lora(x, x, ops.plan_lora(torch.zeros(len(x), dtype=torch.int32), 1), weights)
+
+
 def call_every_op(ops):
     spec = AttentionSpec(32, 0.1, PagedKV(8, 128))
     table, batch, cache = call_attention(ops, spec, torch.bfloat16)
@@ -93,6 +98,7 @@ def call_every_op(ops):
     for tokens in (1, 2, 2048):
         ops.gated_linear(x[:tokens], LinearWeight(x[:256]))
     call_experts(ops, x)
+    call_lora(ops, x)
     qkv, norms = x.new_zeros(21, 48, 128), HeadNorms(x[0, :128], x[0, :128], 1e-6)
     ops.rope_and_store(qkv, torch.zeros(32, 128), norms, batch, cache)
     folding = Folding(x.new_zeros(16, 64, 512), x[0, :512], 1e-6, True)

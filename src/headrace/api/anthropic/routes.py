@@ -51,7 +51,8 @@ def anthropic_routes(backend: Backend) -> APIRouter:
         arrived = time.monotonic()
 
         def reply(body: MessageRequest) -> Response:
-            return MessageReply(backend, body, _prepare(backend, body.for_chat()), arrived)
+            chosen = backend.serving(body.model)
+            return MessageReply(chosen, body, _prepare(backend, body.for_chat()), arrived)
 
         return await answer(request, MessageRequest, reply)
 

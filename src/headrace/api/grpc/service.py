@@ -85,6 +85,7 @@ class Inference:
         """At a deadline or a cancellation gRPC cancels this task, which aborts the job."""
         arrived = time.monotonic()
         self._backend.check_alive()
+        backend = self._backend.serving(request.model)
         may_compile = request.sampling_params.HasField("structured_outputs")
         job = await in_thread(lambda: self._check(request), may_compile)
         name, writer = _run_name(request.request_id or uuid.uuid4().hex), ResponseWriter(job)
@@ -100,7 +101,7 @@ class Inference:
 
         self._running.add(name)
         try:
-            await self._backend.run(name, [job], arrived, deliver)
+            await backend.run(name, [job], arrived, deliver)
         finally:
             self._running.remove(name)
 
@@ -148,7 +149,7 @@ class Inference:
     async def _model_info(self, request: Any, context: Any) -> Fields:
         dispatcher = self._backend.dispatcher
         return {
-            "names": self._backend.names,
+            "names": [*self._backend.names, *self._backend.adapters],
             "max_model_len": dispatcher.capacity.max_model_len,
             "vocab_size": dispatcher.vocab_size,
             "has_tokenizer": dispatcher.tokenizer is not None,

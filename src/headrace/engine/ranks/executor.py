@@ -3,6 +3,7 @@
 import weakref
 from collections import Counter
 from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -14,10 +15,21 @@ from headrace.config.engine import EngineConfig
 from headrace.engine.channel import frame
 from headrace.engine.loading import Loaded
 from headrace.engine.ranks.crew import Crew, start_locally
-from headrace.engine.ranks.messages import Answer, Join, Launch, Order, Sample, Stepped
+from headrace.engine.ranks.messages import (
+    AdapterRead,
+    Answer,
+    Join,
+    Launch,
+    Order,
+    ReadAdapter,
+    Sample,
+    Stepped,
+)
+from headrace.engine.ranks.reads import Reads
 from headrace.errors import EngineError, StartupError
 from headrace.platforms.collectives import LOOPBACK, Seat, open_store
 from headrace.protocol.array import Array
+from headrace.protocol.lora import AdapterLoad
 from headrace.protocol.messages import Failed
 from headrace.protocol.step import StepPlan, StepResult
 from headrace.runner.finisher import LaunchSampling, PendingStep
@@ -40,10 +52,11 @@ class Executor:
         self._failure: str | None = None
         self._stages = config.pipeline_parallel_size
         self._sampled: list[tuple[int, int, int]] = []
+        self._reads = Reads(len(crew.workers))
         alarms: list[Callable[[Failed], None]] = []
         self._store = open_store(crew.address)
         for worker, (settings, seat) in zip(crew.workers, _seats(config, crew), strict=True):
-            worker.listen(partial(_hear, self._answers, alarms))
+            worker.listen(partial(_hear, self._answers, self._reads, alarms))
             worker.send(frame(Join(settings, str(folder), seat, (crew.address, self._store.port))))
         try:
             answers = [self._next_answer() for _ in crew.workers]
@@ -61,6 +74,12 @@ class Executor:
     def drafts(self) -> dict[int, list[int]]:
         """As `Runner.drafts`. The ranks report none, so a constrained row is planned none."""
         return {}
+
+    def read_adapter(self, load: AdapterLoad) -> Future[None]:
+        """As `Runner.read_adapter`. Each rank reads the folder itself."""
+        read = self._reads.begin(load.place)
+        self._tell(ReadAdapter(load))
+        return read
 
     def _sample(self, plan: StepPlan, masks: Masks | None) -> PendingStep:
         self._tell(Sample(masks and (Array.of(masks.masks), Array.of(masks.picks), masks.complete)))
@@ -89,8 +108,13 @@ class Executor:
 
 
 def _hear(
-    answers: SimpleQueue[Answer], alarms: list[Callable[[Failed], None]], answer: Answer
+    answers: SimpleQueue[Answer],
+    reads: Reads,
+    alarms: list[Callable[[Failed], None]],
+    answer: Answer,
 ) -> None:
+    if isinstance(answer, AdapterRead):
+        return reads.hear(answer)
     answers.put(answer)
     if isinstance(answer, Failed):
         for alarm in alarms:

@@ -6,6 +6,7 @@ from headrace.config.engine import EngineConfig
 from headrace.engine.loading import Loaded
 from headrace.platforms.collectives import Seat
 from headrace.protocol.array import Array
+from headrace.protocol.lora import AdapterLoad
 from headrace.protocol.messages import Failed
 from headrace.protocol.step import StepPlan, StepResult
 
@@ -36,5 +37,16 @@ class Stepped(Struct, tag=True):
     result: StepResult
 
 
-Order = Join | Launch | Sample
-Answer = Loaded | Stepped | Failed
+class ReadAdapter(Struct, tag=True):
+    """Every rank answers, with `AdapterRead`, whenever it is done."""
+
+    load: AdapterLoad
+
+
+class AdapterRead(Struct, tag=True):
+    place: int
+    fault: str | None
+
+
+Order = Join | Launch | Sample | ReadAdapter
+Answer = Loaded | Stepped | AdapterRead | Failed

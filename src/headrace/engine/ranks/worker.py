@@ -10,17 +10,27 @@ import socket
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from queue import SimpleQueue
+from typing import Any
 
 import torch
 
 from headrace.engine.channel import Channel, listen
 from headrace.engine.loading import load_runner
-from headrace.engine.ranks.messages import Answer, Join, Launch, Order, Sample, Stepped
+from headrace.engine.ranks.messages import (
+    AdapterRead,
+    Answer,
+    Join,
+    Launch,
+    Order,
+    ReadAdapter,
+    Sample,
+    Stepped,
+)
 from headrace.errors import HeadraceError
 from headrace.log import configure_logging
 from headrace.models.files import METADATA, fetch
@@ -64,6 +74,13 @@ class Rank:
         elif self._speaks:
             self._report(pending)
 
+    def read_adapter(self, order: ReadAdapter) -> None:
+        def report(read: Future[Any]) -> None:
+            error = read.exception()
+            self._answer(AdapterRead(order.load.place, None if error is None else str(error)))
+
+        self._runner.read_adapter(order.load).add_done_callback(report)
+
     def _report(self, pending: PendingStep) -> None:
         with last_words(self._answer), torch.inference_mode():
             self._answer(Stepped(pending()))
@@ -95,6 +112,8 @@ def serve(inbox: SimpleQueue[Order], answer: Callable[[Answer], None]) -> None:
                 rank.launch(order)
             case Sample():
                 rank.sample(order)
+            case ReadAdapter():
+                rank.read_adapter(order)
 
 
 def main() -> None:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from headrace.models.adapter.linears import join
+from headrace.models.adapter.linears import adapt, join
 from headrace.ops.contracts import Ops
 from headrace.ops.matmul import LinearWeight
 from headrace.ops.rope import HeadNorms
@@ -53,7 +53,12 @@ class HeadLayout(NamedTuple):
 
     def take(self, inward: Sequence[nn.Module], ops: Ops) -> list[LinearWeight]:
         """Arranged and packed. As with `linears.take`, the layers are emptied."""
-        packed = [ops.pack_linear(*part) for part in self.arrange(LinearWeight(*join(inward)))]
+        joined = LinearWeight(*join(inward))
+        rows = self.arrange(LinearWeight(torch.arange(len(joined.matrix))))
+        packed = [
+            adapt(ops.pack_linear(*part), inward, ops, order.matrix)
+            for part, order in zip(self.arrange(joined), rows, strict=True)
+        ]
         for linear in inward:
             linear._parameters.clear()
         return packed

@@ -10,8 +10,10 @@ from torch import Tensor
 
 from headrace.config.engine import EngineConfig
 from headrace.errors import HeadraceError, StartupError
+from headrace.layers.lora import Bank
 from headrace.models.adapter.context import Target, UnfitError
 from headrace.models.adapter.definition import Definition, quietly, read_definition
+from headrace.models.adapter.lora import AdaptableOps
 from headrace.models.adapter.model import Rewired
 from headrace.models.adapter.quantized import QuantizedLoading
 from headrace.models.adapter.rewire import Route, rewire
@@ -41,6 +43,7 @@ def load_rewired(
     platform: Platform,
     dtype: torch.dtype,
     quantization: Quantization | None = None,
+    bank: Bank | None = None,
 ) -> Rewired:
     """Refuses whatever it can before the weights are downloaded."""
     progress = shows_progress(config)
@@ -50,7 +53,7 @@ def load_rewired(
             definition = read_definition(config, folder)
             name = definition.name
             refuse_split(platform.mesh, name)
-            loading = _Loading(config, folder, platform, dtype, definition, quantization)
+            loading = _Loading(config, folder, platform, dtype, definition, quantization, bank)
             model = loading.finish(progress)
     except OURS:
         raise
@@ -74,6 +77,7 @@ class _Loading:
     dtype: torch.dtype
     definition: Definition
     quantization: Quantization | None
+    bank: Bank | None
 
     def finish(self, progress: bool) -> Rewired:
         count = self.definition.count_parameters()
@@ -135,6 +139,8 @@ class _Loading:
                 original = self.definition.read(files, dtype, device)
         else:
             original = self.definition.dummy(dtype, device)
+        if self.bank:
+            ops = AdaptableOps(ops, self.bank, original)
         ways = platform.records_graphs, platform.guard is not None
         target = Target(ops, device, dtype, platform.page_size, *ways)
         expected = own_logits(original, short if long else None) if weights else None

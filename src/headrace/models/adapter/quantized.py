@@ -85,6 +85,11 @@ class FoldedOps(Ops):
             return weights(x, routes, shared)
         return self._inner.run_experts(x, routes, weights, shared)
 
+    def project_experts(self, x: Tensor, experts: Tensor, weights: Any, down: bool) -> Tensor:
+        if isinstance(weights, Experts):
+            return weights.project(x, experts, down)
+        return self._inner.project_experts(x, experts, weights, down)
+
 
 def _plain(tensor: Tensor) -> Tensor:
     return tensor.value() if isinstance(tensor, Folded) else tensor

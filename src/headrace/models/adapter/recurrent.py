@@ -24,7 +24,8 @@ from headrace.layers.recurrent import (
     ShortConv,
 )
 from headrace.models.adapter.context import Step, Target
-from headrace.models.adapter.linears import join
+from headrace.models.adapter.linears import adapt, join
+from headrace.models.adapter.lora import AdaptableOps
 from headrace.models.adapter.trace import Call, Trace
 from headrace.ops.batch import Batch, BatchShape
 from headrace.ops.contracts import Ops
@@ -63,6 +64,8 @@ def recurrent_layers(
             continue
         if match := _find_match(call):
             read, index = match
+            if isinstance(target.ops, AdaptableOps):
+                target.ops.admit(module.modules())
             layer = next(islice(read(_Weights(module, target.ops, target.dtype)), index, None))
             found[module] = Recurrent(step, layer)
             for part in module.modules():
@@ -75,15 +78,21 @@ class _Weights:
 
     def __init__(self, module: Any, ops: Ops, dtype: torch.dtype) -> None:
         self.module, self.ops, self.dtype = module, ops, dtype
+        # For LoRA: the layers that a matrix was joined from, and its rows' order if that changed.
+        self.sources: dict[Tensor, tuple[list[nn.Module], Tensor | None]] = {}
 
     def cast(self, weight: Tensor) -> Tensor:
         return weight.detach().to(self.dtype).contiguous()
 
     def joined(self, *names: str) -> Projection:
-        return join([self.module.get_submodule(name) for name in names])
+        matrix, bias = join(linears := [self.module.get_submodule(name) for name in names])
+        self.sources[matrix] = linears, None
+        return matrix, bias
 
     def pack(self, matrix: Tensor, bias: Tensor | None) -> LinearWeight:
-        return self.ops.pack_linear(self.cast(matrix), None if bias is None else self.cast(bias))
+        packed = self.ops.pack_linear(self.cast(matrix), None if bias is None else self.cast(bias))
+        linears, rows = self.sources.pop(matrix, ([], None))
+        return adapt(packed, linears, self.ops, rows) if linears else packed
 
     def frame(self, inward: Projection, conv: Any, outward: str) -> Frame:
         if conv.weight.shape[2] < 2:
@@ -163,7 +172,7 @@ def _delta_net(weights: _Weights) -> Iterator[Mixer]:
     outward, norm = ("o_proj", "o_norm") if hasattr(module, "o_proj") else ("out_proj", "norm")
     heads = weights.heads(outward, module.num_k_heads)
     if hasattr(module, "in_proj_qkvz"):
-        inward = _ungroup(weights.joined("in_proj_qkvz", "in_proj_ba"), heads)
+        inward = _ungroup(weights, weights.joined("in_proj_qkvz", "in_proj_ba"), heads)
     elif hasattr(module, "in_proj_qkv"):
         inward = weights.joined("in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a")
     else:
@@ -175,14 +184,15 @@ def _delta_net(weights: _Weights) -> Iterator[Mixer]:
     yield GatedDeltaNet(weights.ops, frame, heads, decay, strongest, gated)
 
 
-def _ungroup(inward: Projection, heads: Heads) -> Projection:
+def _ungroup(weights: _Weights, inward: Projection, heads: Heads) -> Projection:
     """Qwen3-Next's outputs come one group of heads after another. Put each kind together."""
     (matrix, bias), share = inward, heads.number // heads.groups
     rows = torch.arange(len(matrix), device=matrix.device)
     wide, narrow = (part.view(heads.groups, -1) for part in rows.tensor_split([-2 * heads.number]))
     widths = [heads.key_dim] * 2 + [share * heads.value_dim] * 2
     order = torch.cat([kind.flatten() for kind in (*wide.split(widths, 1), *narrow.chunk(2, 1))])
-    return matrix[order], None if bias is None else bias[order]
+    weights.sources[ordered := matrix[order]] = weights.sources.pop(matrix)[0], order
+    return ordered, None if bias is None else bias[order]
 
 
 Read = Callable[[_Weights], Iterator[Mixer]]

@@ -15,6 +15,7 @@ from headrace.models.adapter.experts import fuse_experts, stacked_experts
 from headrace.models.adapter.fused import Block
 from headrace.models.adapter.head import Finish, Head, Tap
 from headrace.models.adapter.linears import pack_linears
+from headrace.models.adapter.lora import AdaptableOps
 from headrace.models.adapter.model import Packed, PerRequest, Rewired
 from headrace.models.adapter.recognize import Recognizer, agree
 from headrace.models.adapter.recurrent import recurrent_layers
@@ -83,6 +84,8 @@ def _packed(definition: Any, stepwise: bool, target: Target, choose_length: Choo
         wait = "runs some layers one request at a time" if stateful else _find_wait(model, target)
         model.obstacle, trace = wait, _trace_steps(model, target)
         positions.offer_offsets(trace, uses, step)
+    if isinstance(target.ops, AdaptableOps) and not stateful:
+        target.ops.notice(trace, PROBE_TOKENS)
     fuse_experts(trace, target)
     recognizer = Recognizer(trace, step, target)
     recognizer.norms()

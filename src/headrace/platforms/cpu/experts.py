@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from headrace.ops.contracts import Ops
-from headrace.ops.experts import SILU, ExpertWeights, Gating, Routes, mix
+from headrace.ops.experts import SILU, ExpertWeights, Gating, Routes, by_expert, mix
 from headrace.ops.matmul import LinearWeight
 
 
@@ -30,3 +30,8 @@ def run_experts(
         return ops.linear(weights.gating.apply(ops.linear(rows, gate_up)), down)
 
     return mix(x, routes, len(weights.layers), run, shared)
+
+
+def project_experts(ops: type[Ops], x: Tensor, experts: Tensor, weights: Any, down: bool) -> Tensor:
+    chosen = experts.clamp(max=len(weights.layers) - 1)
+    return by_expert(x, chosen, lambda expert, rows: ops.linear(rows, weights.layers[expert][down]))

@@ -29,6 +29,7 @@ class TorchOps(Ops):
     gated_linear = staticmethod(matmul.gated_linear)
     pack_experts: Any = classmethod(experts.pack_experts)
     run_experts: Any = classmethod(experts.run_experts)
+    project_experts: Any = classmethod(experts.project_experts)
     plan_attention = staticmethod(attention.plan_attention)
     attend = staticmethod(attention.attend)
     constrain = staticmethod(sampling.constrain)
@@ -48,6 +49,7 @@ class NativeOps(TorchOps):
     quantized_linear = staticmethod(quantized.quantized_linear)
     pack_quantized_experts = staticmethod(quantized.pack_quantized_experts)
     run_quantized_experts = staticmethod(quantized.run_quantized_experts)
+    project_quantized_experts = staticmethod(quantized.project_quantized_experts)
     route = staticmethod(native_experts.route)
     rope_and_store = staticmethod(rope.rope_and_store)
     store_kv = staticmethod(rope.store_kv)
@@ -91,6 +93,13 @@ class NativeOps(TorchOps):
         if isinstance(weights, native_experts.Joined):
             return native_experts.run_experts(x, routes, weights, shared)
         return TorchOps.run_experts(x, routes, weights, shared)
+
+    @staticmethod
+    def project_experts(x: Tensor, chosen: Tensor, weights: Any, down: bool) -> Tensor:
+        if isinstance(weights, native_experts.Joined):
+            layers: Any = weights.weights
+            weights = experts.PackedExperts(layers, weights.gating)
+        return experts.project_experts(NativeOps, x, chosen, weights, down)
 
 
 def select_ops(config: EngineConfig) -> Ops:

@@ -5,6 +5,7 @@ from headrace.platforms.gpu import (
     activation,
     attention,
     encoder,
+    lora,
     masks,
     norm,
     recurrent,
@@ -13,7 +14,7 @@ from headrace.platforms.gpu import (
     slots,
     store,
 )
-from headrace.platforms.gpu.experts import routing, run_experts
+from headrace.platforms.gpu.experts import grouped, routing, run_experts
 from headrace.platforms.gpu.latent import fold_and_store
 from headrace.platforms.gpu.quantized import experts as quantized_experts
 from headrace.platforms.gpu.quantized import linear as quantized
@@ -30,6 +31,10 @@ class TritonOps(Ops):
     quantized_linear = staticmethod(quantized.quantized_linear)
     pack_quantized_experts = staticmethod(quantized_experts.pack_quantized_experts)
     run_quantized_experts = staticmethod(quantized_experts.run_quantized_experts)
+    project_experts = staticmethod(grouped.project_experts)
+    project_quantized_experts = staticmethod(quantized_experts.project_quantized_experts)
+    plan_lora = staticmethod(lora.plan_lora)
+    add_lora = staticmethod(lora.add_lora)
     rope_and_store = staticmethod(rope.rope_and_store)
     fold_and_store = staticmethod(fold_and_store)
     store_kv = staticmethod(store.store_kv)

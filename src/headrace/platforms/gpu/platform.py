@@ -61,6 +61,10 @@ class GpuPlatform(AcceleratorPlatform):
             return pinned.to(self.device, non_blocking=True)
         return into.copy_(pinned, non_blocking=True)
 
+    def staging(self, size: int, dtype: torch.dtype) -> Tensor:
+        with torch.cuda.device(self.device):  # a new thread would open the first GPU
+            return torch.empty(size, dtype=dtype, pin_memory=True)
+
     def download(self, tensors: Sequence[Tensor]) -> Callable[[], list[Tensor]]:
         copies = [tensor.to("cpu", non_blocking=True) for tensor in tensors]
         done = torch.cuda.Event()

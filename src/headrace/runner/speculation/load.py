@@ -56,6 +56,7 @@ def drafter_config(
         load_format="dummy" if config.load_format == "dummy" else "auto",
         hf_overrides={},
         model_impl="auto",
+        enable_lora=False,
     )
 
 

@@ -43,6 +43,7 @@ class ResponsesReply(Response):
     ) -> None:
         super().__init__()
         request.check_served_by(backend)
+        backend = backend.serving(request.model)
         self._backend, self._store, self._arrived = backend, store, arrived
         self._streamed = request.stream
         self._conversation = conversation(request, store)

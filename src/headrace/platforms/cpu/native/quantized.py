@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from headrace.ops import quantized as reference
-from headrace.ops.experts import SILU, Routes, mix
+from headrace.ops.experts import SILU, Routes, by_expert, mix
 from headrace.ops.layouts import E8M0_BIAS, FP4_VALUES, Quantized, Scaled
 from headrace.ops.matmul import silu_and_mul
 from headrace.ops.quantized import QuantizedExperts, QuantizedWeight, expert_layers
@@ -176,3 +176,9 @@ def run_quantized_experts(
         return quantized_linear(joined if gating == SILU else gating.apply(joined), down)
 
     return mix(x, routes, len(layers), run, shared)
+
+
+def project_quantized_experts(x: Tensor, experts: Tensor, weights: Any, down: bool) -> Tensor:
+    layers, _ = weights
+    chosen = experts.clamp(max=len(layers) - 1)
+    return by_expert(x, chosen, lambda expert, rows: quantized_linear(rows, layers[expert][down]))

@@ -47,6 +47,16 @@ def run_quantized_experts(
     return result
 
 
+def project_quantized_experts(
+    x: Tensor, experts: Tensor, weights: Any, down: bool, chained: bool = False
+) -> Tensor:
+    count = len(weights.down.tensors.low)
+    crowd = HEADROOM * experts.numel() / count
+    pairs = _sort(experts, count, tiling.choose_tile(x, crowd, 8).rows, chained)
+    run = partial(_run_sorted, x, pairs=pairs, crowd=crowd, chained=chained)
+    return run_parts(run, [weights.down] if down else weights.gate_up, None, chained)
+
+
 def _sort(experts: Tensor, count: int, rows: int, chained: bool) -> tiled.Pairs:
     pairs = experts.numel()
     capacity = min(pairs, pairs // rows + count)
