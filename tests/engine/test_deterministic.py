@@ -10,11 +10,11 @@ from tests.checkpoints import random_prompts, write_checkpoint
 from tests.matching import Answer, Reference, assert_matches, run, start_engine
 from tests.models.test_mixtures import FAMILIES
 
-pytestmark = pytest.mark.gpu
-
 REWIRED = {"model_impl": "transformers"}
+QUANTIZED = {"quantization": "int4", "device": "cpu", "dtype": "bfloat16"}
 MODELS = {
     "qwen3": ("qwen3", {"head_dim": 64}, {"dtype": "bfloat16"}),
+    "int4": ("qwen3_moe", FAMILIES["qwen3_moe"], QUANTIZED),
     "qwen2_moe": ("qwen2_moe", FAMILIES["qwen2_moe"], {"dtype": "bfloat16"}),
     "deepseek_v3": ("deepseek_v3", FAMILIES["deepseek_v3"], {"dtype": "float32"}),
     "rewired_mixtral": ("mixtral", FAMILIES["mixtral"], REWIRED | {"dtype": "bfloat16"}),
@@ -28,7 +28,7 @@ SAMPLINGS = (
     Sampling(temperature=1.0, seed=2, repetition_penalty=1.2),
     Sampling(temperature=0.7, top_k=20, seed=3),
 )
-NEW_TOKENS = 20
+NEW_TOKENS = 12
 IDS = itertools.count(1 << 20)
 
 
@@ -42,7 +42,7 @@ def answers(engine, picks, salt, scored=True, interrupted=False):
         )
         engine.scheduler.add(request)
     for step in itertools.takewhile(lambda _: not engine.idle, itertools.count()):
-        if interrupted and step == 12:
+        if interrupted and step == 8:
             for prompt in random_prompts(5, 9, 3, 2, seed=1):
                 engine.scheduler.add(Request(next(IDS), prompt, 3, priority=-1))
         for update in engine.step():

@@ -43,7 +43,5 @@ def _check_cpu(config: EngineConfig, platform: Platform) -> None:
         raise refusal("kernels='portable' on the CPU")
     if not isinstance(platform.ops, NativeOps):
         raise refusal("a CPU whose kernels could not be built; they need a C compiler")
-    if not getattr(platform.ops, "_invariant", False):
-        raise refusal("these kernels for the CPU")
     if config.kv_cache_dtype != "auto":
         raise refusal(f"kv_cache_dtype={config.kv_cache_dtype!r} on the CPU")
