@@ -115,7 +115,7 @@ def select_ops(config: EngineConfig) -> Ops:
     except BuildError as error:
         logger.warning("Running on PyTorch's kernels, which are slower than ours: %s", error)
         return TorchOps()
-    ops = NativeOps()
+    ops = NativeOps(invariant=config.deterministic)
     if config.kv_cache_dtype != "auto":  # the C kernels read a cache of the model's own type
         for name in ("rope_and_store", "store_kv", "plan_attention", "attend"):
             setattr(ops, name, getattr(TorchOps, name))
