@@ -19,7 +19,8 @@ MODELS = {
     "deepseek_v3": ("deepseek_v3", FAMILIES["deepseek_v3"], {"dtype": "float32"}),
     "rewired_mixtral": ("mixtral", FAMILIES["mixtral"], REWIRED | {"dtype": "bfloat16"}),
     "rewired_gemma2": ("gemma2", {"head_dim": 32, "sliding_window": 24}, {"dtype": "float32"}),
-    "rewired_phi": ("phi", {}, {"dtype": "float32"}),
+    # On the CPU, 77 activations end in the middle of a vector.
+    "rewired_phi": ("phi", {"intermediate_size": 77, "hidden_act": "silu"}, {"dtype": "float32"}),
 }
 PROMPTS = random_prompts(70, 1, 33, 45)
 SAMPLINGS = (
@@ -107,6 +108,7 @@ def test_drafts_change_nothing(llama):
     [
         ({"kernels": "reference"}, "kernels='reference'"),
         ({"compile": True}, "compile"),
+        ({"enable_lora": True}, "enable_lora"),
         ({"device": "cpu", "kernels": "portable"}, "kernels='portable' on the CPU"),
         pytest.param({"quantization": "int8"}, "quantized_linear", marks=pytest.mark.gpu),
     ],

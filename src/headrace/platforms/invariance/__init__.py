@@ -20,6 +20,8 @@ def make_guard(config: EngineConfig, platform: Platform) -> Guard:
         raise refusal("compile, which fuses by the size of the batch")
     if config.tensor_parallel_size * config.pipeline_parallel_size > 1:
         raise refusal("a tensor_parallel_size or pipeline_parallel_size over 1")
+    if config.enable_lora:
+        raise refusal("enable_lora, under which a step's kernels follow its adapters")
     if config.kernels == "reference":
         raise refusal("kernels='reference'")
     if config.device == "cpu":
