@@ -7,12 +7,14 @@ from headrace.config.engine import EngineConfig
 from headrace.config.speculation import Speculation
 from headrace.errors import StartupError
 from headrace.models.extensions import Extensions
-from headrace.models.files import METADATA
+from headrace.models.files import METADATA, read_model_config
 from headrace.models.gguf.source import fetch_model
+from headrace.models.heads.config import stated_method
 from headrace.models.loader import LoadedModel, load_model
 from headrace.platforms.base import Platform
 from headrace.runner.speculation.draft_model import DraftModel
 from headrace.runner.speculation.drafter import Drafter
+from headrace.runner.speculation.heads import load_head_drafter
 
 
 def load_drafter(
@@ -35,10 +37,19 @@ def load_drafter(
         return _load_draft_model(
             drafter_config(settings, config, target), platform, extensions, target
         )
-    raise StartupError(
-        f"The method {settings.method} of speculative_config is not available. "
-        "Choose ngram, suffix or draft_model."
-    )
+    own = drafter_config(settings, config, target) if settings.model else config
+    try:
+        if settings.model:
+            folder = fetch_model(own, METADATA)
+        elif settings.quantization or settings.revision:
+            raise StartupError(
+                "It has the model's own revision and quantization. "
+                "Leave those out of speculative_config, or name a model there."
+            )
+        return load_head_drafter(settings, own, folder, platform, target)
+    except StartupError as error:
+        name = f"The {settings.method} head {'' if settings.model else 'of '}{own.model}"
+        raise StartupError(f"{name} cannot be loaded. {error}") from None
 
 
 def drafter_config(
@@ -64,7 +75,10 @@ def _load_draft_model(
     config: EngineConfig, platform: Platform, extensions: Extensions, target: LoadedModel
 ) -> DraftModel:
     try:
-        loaded = load_model(config, fetch_model(config, METADATA), platform, extensions)
+        folder = fetch_model(config, METADATA)
+        if method := stated_method(read_model_config(folder, {})):
+            raise StartupError(f"It is a head. Set the method of speculative_config to {method}.")
+        loaded = load_model(config, folder, platform, extensions)
     except StartupError as error:
         raise StartupError(f"The draft model {config.model} cannot be loaded. {error}") from None
     model = loaded.module
