@@ -178,7 +178,7 @@ def run_quantized_experts(
     return mix(x, routes, len(layers), run, shared)
 
 
-def project_quantized_experts(x: Tensor, experts: Tensor, weights: Any, down: bool) -> Tensor:
-    layers, _ = weights
-    chosen = experts.clamp(max=len(layers) - 1)
+def project_quantized_experts(x: Tensor, chosen: Tensor, weights: Any, down: bool) -> Tensor:
+    layers: Any = weights.weights if isinstance(weights, experts.Joined) else weights[0]
+    chosen = chosen.clamp(max=len(layers) - 1)
     return by_expert(x, chosen, lambda expert, rows: quantized_linear(rows, layers[expert][down]))
