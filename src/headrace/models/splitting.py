@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from headrace.errors import StartupError
 from headrace.models.families import DecoderSpec
-from headrace.ops.mesh import Mesh
+from headrace.ops.mesh import Mesh, Shard
 
 
 class Extent(NamedTuple):
@@ -21,11 +21,16 @@ class Extent(NamedTuple):
         return not self.number % size or (self.copied and not size % self.number)
 
 
+def unsplittable(what: str, into_stages: bool, reason: str | None = None) -> StartupError:
+    name = "pipeline_parallel_size" if into_stages else "tensor_parallel_size"
+    because = f", because {reason}" if reason else ""
+    return StartupError(f"{what} cannot be split among devices{because}. Leave out {name}.")
+
+
 def refuse_split(mesh: Mesh, what: str) -> None:
     """For a model that runs on one device only."""
     if mesh.ranks > 1:
-        name = "tensor_parallel_size" if mesh.shard.size > 1 else "pipeline_parallel_size"
-        raise StartupError(f"{what} cannot be split among devices. Leave out {name}.")
+        raise unsplittable(what, mesh.shard.size == 1)
 
 
 def check_sizes(mesh: Mesh, extents: list[Extent], layers: int, has_experts: bool) -> None:
@@ -46,8 +51,8 @@ def check_sizes(mesh: Mesh, extents: list[Extent], layers: int, has_experts: boo
         )
 
 
-def expert_extent(mesh: Mesh, count: int, inner: int) -> Extent:
-    if mesh.shard.whole_experts:
+def expert_extent(shard: Shard, count: int, inner: int) -> Extent:
+    if shard.whole_experts:
         return Extent("experts", count, uneven=True)
     return Extent("columns of an expert", inner)
 
@@ -60,7 +65,8 @@ def check_native(mesh: Mesh, spec: DecoderSpec) -> None:
     if sparse < layers:
         extents.append(Extent("columns of an MLP", spec.intermediate_size))
     if mixture and sparse:
-        extents.append(expert_extent(mesh, mixture.num_experts, mixture.moe_intermediate_size))
+        sizes = mixture.num_experts, mixture.moe_intermediate_size
+        extents.append(expert_extent(mesh.shard, *sizes))
         if mixture.shared_size:
             extents.append(Extent("columns of the shared experts", mixture.shared_size))
     check_sizes(mesh, extents, layers, has_experts=sparse > 0)

@@ -1,5 +1,7 @@
 """Which of a machine's devices an engine uses."""
 
+from dataclasses import replace
+
 import torch
 
 from headrace.config.engine import EngineConfig
@@ -36,8 +38,9 @@ def choose_devices(config: EngineConfig) -> list[int | None]:
 
 def take_device(config: EngineConfig) -> None:
     """Make the one device in `device_ids`, if there is one, that on which a platform will run."""
-    if config.device_ids and (index := choose_devices(config)[0]) is not None:
-        torch.accelerator.set_device_index(index)
+    if config.device_ids:
+        alone = replace(config, tensor_parallel_size=1, pipeline_parallel_size=1)
+        torch.accelerator.set_device_index(choose_devices(alone)[0])
 
 
 def refuse_too_few(config: EngineConfig, found: int, whose: str) -> None:

@@ -1,5 +1,6 @@
 """What cannot be split is refused before a weight is read: these folders hold none."""
 
+import re
 from dataclasses import replace
 
 import pytest
@@ -14,15 +15,21 @@ from headrace.platforms import devices
 from headrace.plugin.assembly import assemble
 from tests.checkpoints import SHAPE
 from tests.matching import start_engine
+from tests.models.adapter.tiny import miniature
 
 SMOL = {"num_attention_heads": 9, "num_key_value_heads": 3, "hidden_size": 144}
 EXPERTS = {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 50}
 
 
-def refusal(folder, family, fields, width=1, stages=1, whole_experts=False, **settings):
+def refusal(folder, family, fields, *split, **settings):
     config = transformers.AutoConfig.for_model(family, **SHAPE | fields)
     config.architectures = [transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].__name__]
     config.save_pretrained(folder)
+    return refusal_of(folder, *split, **settings)
+
+
+@torch.inference_mode()
+def refusal_of(folder, width=1, stages=1, whole_experts=False, **settings):
     config, platform, extensions = assemble(EngineConfig(model=str(folder), **settings))
     platform.mesh = Mesh(Shard(0, width, whole_experts=whole_experts), Stage(0, stages))
     with pytest.raises(StartupError) as caught:
@@ -30,7 +37,7 @@ def refusal(folder, family, fields, width=1, stages=1, whole_experts=False, **se
     return str(caught.value)
 
 
-@pytest.mark.parametrize("model_impl", ["native"])
+@pytest.mark.parametrize("model_impl", ["native", "transformers"])
 @pytest.mark.parametrize(
     ("family", "fields", "split", "words"),
     [
@@ -46,6 +53,22 @@ def refusal(folder, family, fields, width=1, stages=1, whole_experts=False, **se
 )  # fmt: skip
 def test_sizes_that_do_not_divide(tmp_path, model_impl, family, fields, split, words):
     assert words in refusal(tmp_path, family, fields, *split, model_impl=model_impl)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "split", "words"),
+    [
+        ("mamba", (2,), "none of its layers has a form that ranks can share. Leave out tensor"),
+        ("bloom", (1, 2), "it runs one request at a time. Leave out pipeline"),
+        ("codegen", (2,), "logits differ .* Leave out tensor"),  # its heads lie in another order
+        ("zamba2", (1, 2), "logits differ .* Leave out pipeline"),  # its layers read the embedding
+    ],
+)
+def test_a_definition_that_cannot_be_split(tmp_path, model_type, split, words):
+    model = miniature(model_type)
+    model.config.architectures = [name := type(model).__name__]
+    model.config.save_pretrained(tmp_path)
+    assert re.search(f"{name} cannot be split .*{words}", refusal_of(tmp_path, *split))
 
 
 def test_a_pooling_model(tmp_path):

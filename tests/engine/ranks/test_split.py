@@ -16,6 +16,7 @@ from headrace.protocol.messages import Vocabulary
 from headrace.protocol.request import Constraint, Request, Sampling
 from tests.checkpoints import SMALL_ENGINE, VOCAB, random_prompts, write_checkpoint, write_tokenizer
 from tests.matching import Reference, assert_matches, run, start_engine
+from tests.models.adapter import tiny
 from tests.models.test_mixtures import FAMILIES
 from tests.quant.loading import FIXTURES, write_unpacked
 
@@ -84,6 +85,29 @@ def test_quantized_experts_match(split, tmp_path, name):
     assert_matches(answer, Reference(write_unpacked(FIXTURES / name, tmp_path)))
 
 
+@pytest.mark.parametrize(
+    ("model_type", "settings"),
+    [
+        ("gemma3_text", {"width": 2}),  # fused attention, a plain MLP, a scaled and tied embedding
+        ("phi3", {"width": 2}),  # joined projections, in fused blocks
+        ("gpt_oss", {"width": 2}),  # sinks, and experts whose gates alternate and have biases
+        ("qwen3_next", {"width": 2, "enable_expert_parallel": True}),
+        ("qwen3_next", {"stages": 2}),  # only the last stage has pages
+    ],
+)
+def test_a_rewired_model_matches(split, tmp_path, model_type, settings):
+    original = tiny.miniature(model_type)
+    engine = split(tiny.save(original, tmp_path), **tiny.CRAMPED | settings)
+    tiny.assert_engine_matches(engine, tiny.Original(type(original), tmp_path))
+
+
+@pytest.mark.parametrize(("name", "whole"), [("awq", False), ("gpt-oss", True)])
+def test_a_quantized_rewired_model_matches(split, tmp_path, name, whole):
+    engine = split(FIXTURES / name, 2, model_impl="transformers", enable_expert_parallel=whole)
+    (answer,) = run(engine, [list(range(3, 20))], 6, logprobs=3)
+    assert_matches(answer, Reference(write_unpacked(FIXTURES / name, tmp_path)))
+
+
 @pytest.mark.hub
 def test_smollm2_matches_on_three_ranks(split):
     names = [*METADATA, *TOKENIZER, "model.safetensors"]
@@ -121,7 +145,8 @@ def test_every_stage_has_a_step_of_its_own(split, dense):
     assert in_flight[4:] == [(3, 1)] * 25
 
 
-def test_every_rank_follows_a_grammar(split, dense):
+@pytest.mark.parametrize(("stages", "drafts"), [(2, False), (1, True)])
+def test_every_rank_follows_a_grammar(split, dense, stages, drafts):
     def answers(engine):
         engine.learn(Vocabulary((dense / "tokenizer.json").read_bytes(), VOCAB, [2]))
         tokens = {0: [], 1: [], 2: []}
@@ -133,7 +158,8 @@ def test_every_rank_follows_a_grammar(split, dense):
                 tokens[update.id] += update.tokens
         return tokens
 
-    found, tokenizer = answers(split(dense, 2, 2)), Tokenizer(dense)
+    drafter = {"speculative_config": {"model": str(dense), "self_tuning": False}} if drafts else {}
+    found, tokenizer = answers(split(dense, 2, stages, **drafter)), Tokenizer(dense)
     allowed = {*tokenizer.encode("a"), *tokenizer.encode("b")}
     assert {*found[1], *found[2]} <= allowed and not {*found[0]} <= allowed
     assert [len(tokens) for tokens in found.values()] == [8, 8, 8]

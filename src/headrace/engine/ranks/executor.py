@@ -18,6 +18,7 @@ from headrace.engine.ranks.crew import Crew, start_locally
 from headrace.engine.ranks.messages import (
     AdapterRead,
     Answer,
+    Drafts,
     Join,
     Launch,
     Order,
@@ -26,7 +27,7 @@ from headrace.engine.ranks.messages import (
     Stepped,
 )
 from headrace.engine.ranks.reads import Reads
-from headrace.errors import EngineError, StartupError
+from headrace.errors import EngineError, HeadraceError, StartupError
 from headrace.platforms.collectives import LOOPBACK, Seat, open_store
 from headrace.protocol.array import Array
 from headrace.protocol.lora import AdapterLoad
@@ -60,10 +61,11 @@ class Executor:
             worker.send(frame(Join(settings, str(folder), seat, (crew.address, self._store.port))))
         try:
             answers = [self._next_answer() for _ in crew.workers]
-        except EngineError as error:
+            self.loaded = _merge([each for each in answers if isinstance(each, Loaded)])
+        except HeadraceError as error:
+            self.close()
             raise StartupError(str(error)) from None
         alarms += [alarm] if alarm else []
-        self.loaded = _merge([each for each in answers if isinstance(each, Loaded)])
 
     def launch(self, plan: StepPlan) -> LaunchSampling:
         """As `Runner.launch`. Steps must be waited for in the order of their launches."""
@@ -72,8 +74,11 @@ class Executor:
         return partial(self._sample, plan)
 
     def drafts(self) -> dict[int, list[int]]:
-        """As `Runner.drafts`. The ranks report none, so a constrained row is planned none."""
-        return {}
+        """As `Runner.drafts`, once every earlier step has been waited for."""
+        self._tell(Drafts())
+        answer = self._next_answer()
+        assert isinstance(answer, Drafts)
+        return answer.by_row
 
     def read_adapter(self, load: AdapterLoad) -> Future[None]:
         """As `Runner.read_adapter`. Each rank reads the folder itself."""
@@ -82,7 +87,7 @@ class Executor:
         return read
 
     def _sample(self, plan: StepPlan, masks: Masks | None) -> PendingStep:
-        self._tell(Sample(masks and (Array.of(masks.masks), Array.of(masks.picks), masks.complete)))
+        self._tell(Sample(masks and (Array.of(masks.masks), Array.of(masks.picks), *masks[2:])))
         return partial(self._result, plan)
 
     def _result(self, plan: StepPlan) -> StepResult:
@@ -140,7 +145,7 @@ def _start(config: EngineConfig) -> Crew:
 
 
 def _seats(config: EngineConfig, crew: Crew) -> list[tuple[EngineConfig, Seat]]:
-    """For each rank, the settings of an engine with one device, and its place among the others."""
+    """For each rank, the settings with its own device alone, and its place among the others."""
     tenants = Counter((worker.address, worker.device) for worker in crew.workers)
     crowded = max(tenants.values()) > 1 and not crew.exclusive
     sizes = config.tensor_parallel_size, config.pipeline_parallel_size
@@ -149,8 +154,6 @@ def _seats(config: EngineConfig, crew: Crew) -> list[tuple[EngineConfig, Seat]]:
         sharers = tenants[worker.address, worker.device] if crowded else 1
         settings = replace(
             config,
-            tensor_parallel_size=1,
-            pipeline_parallel_size=1,
             device_ids=() if worker.device is None else (worker.device,),
             gpu_memory_utilization=config.gpu_memory_utilization / sharers,
             # All would say much the same.
@@ -166,8 +169,8 @@ def _merge(ranks: list[Loaded]) -> Loaded:
     first = ranks[0]
     resumes = all(each.ready.capacity.resumes_at_pages for each in ranks)
     capacity = structs.replace(first.ready.capacity, resumes_at_pages=resumes)
-    if capacity.drafting:
-        drafting = structs.replace(capacity.drafting, under_grammars=False)
-        capacity = structs.replace(capacity, drafting=drafting)
+    if len({each.ready.capacity.page_size for each in ranks}) > 1:
+        largest = max(each.ready.capacity.page_size for each in ranks)
+        raise StartupError(f"The stages need pages of different sizes. Set block_size={largest}.")
     description = f"{len(ranks)} ranks on {first.description}"
     return Loaded(structs.replace(first.ready, capacity=capacity), first.runs_ahead, description)

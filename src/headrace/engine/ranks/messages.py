@@ -30,7 +30,13 @@ class Launch(Struct, tag=True):
 class Sample(Struct, tag=True):
     """The second half of the step last launched. One rank answers, with `Stepped`."""
 
-    masks: tuple[Array, Array, set[int]] | None
+    masks: tuple[Array, Array, set[int], list[int] | None] | None
+
+
+class Drafts(Struct, tag=True):
+    """Asks for the drafts of the step last launched, and is also the answer that holds them."""
+
+    by_row: dict[int, list[int]] = {}
 
 
 class Stepped(Struct, tag=True):
@@ -48,5 +54,5 @@ class AdapterRead(Struct, tag=True):
     fault: str | None
 
 
-Order = Join | Launch | Sample | ReadAdapter
-Answer = Loaded | Stepped | AdapterRead | Failed
+Order = Join | Launch | Drafts | Sample | ReadAdapter
+Answer = Loaded | Drafts | Stepped | AdapterRead | Failed

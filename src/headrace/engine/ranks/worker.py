@@ -24,6 +24,7 @@ from headrace.engine.loading import load_runner
 from headrace.engine.ranks.messages import (
     AdapterRead,
     Answer,
+    Drafts,
     Join,
     Launch,
     Order,
@@ -62,11 +63,15 @@ class Rank:
         self._runner.fill_in(order.sampled)
         self._sample = self._runner.launch(order.plan)
 
+    def tell_drafts(self) -> None:
+        if self._speaks:
+            self._answer(Drafts(self._runner.drafts()))
+
     def sample(self, order: Sample) -> None:
         masks = None
         if order.masks:
-            packed, picks, complete = order.masks
-            masks = Masks(packed.numpy().copy(), picks.numpy().copy(), complete)
+            packed, picks, *rows = order.masks
+            masks = Masks(packed.numpy().copy(), picks.numpy().copy(), *rows)
         pending = self._sample(masks)
         del self._sample  # and with it the logits
         if self._speaks and self._waiter:
@@ -110,6 +115,8 @@ def serve(inbox: SimpleQueue[Order], answer: Callable[[Answer], None]) -> None:
                 gc.freeze()  # or each full collection would walk all of torch
             case Launch():
                 rank.launch(order)
+            case Drafts():
+                rank.tell_drafts()
             case Sample():
                 rank.sample(order)
             case ReadAdapter():

@@ -18,15 +18,20 @@ Stage = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
 """A function, and the arguments that it takes after the logits."""
 
 
+def output_projection(model: Any) -> Any:
+    owners = (part for part in model.modules() if isinstance(part, PreTrainedModel))
+    projection = next(filter(None, (owner.get_output_embeddings() for owner in owners)), None)
+    if not isinstance(projection, nn.Linear):
+        raise UnfitError("its logits do not come from a linear layer")
+    return projection
+
+
 class Finish(TorchFunctionMode):
     """Follows the projection's output from one torch function to the next."""
 
     def __init__(self, model: Any) -> None:
         super().__init__()
-        owners = (part for part in model.modules() if isinstance(part, PreTrainedModel))
-        self.projection: Any = next(filter(None, (o.get_output_embeddings() for o in owners)), None)
-        if not isinstance(self.projection, nn.Linear):
-            raise UnfitError("its logits do not come from a linear layer")
+        self.projection = output_projection(model)
         self.stages: list[Stage] = []
         self.logits: Tensor | None = None
 
@@ -56,6 +61,7 @@ class Head(nn.Module):
         super().__init__()
         self._ops, self._stages = target.ops, finish.stages
         self._dtype = finish.projection.weight.dtype
+        self._widen = getattr(finish.projection, "widen", None)  # if a rank has only some rows
         plain = type(finish.projection) is nn.Linear
         self._projection: Any = (
             take([finish.projection], target.ops) if plain else finish.projection
@@ -67,6 +73,7 @@ class Head(nn.Module):
             logits = self._projection(hidden)
         else:
             logits = self._ops.linear(hidden, self._projection)
+            logits = self._widen(logits) if self._widen else logits
         if not self._stages:
             return logits
         logits = logits[None]

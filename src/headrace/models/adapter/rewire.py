@@ -133,7 +133,7 @@ def _survey(definition: Any, target: Target) -> tuple[Trace, Finish]:
 
 def _split_head_and_experts(model: Rewired, finish: Finish, target: Target) -> None:
     assert finish.logits is not None
-    outputs, model.hidden_size = finish.projection.weight.shape
+    outputs, model.hidden_size = finish.projection.out_features, finish.projection.weight.shape[1]
     model.vocab_size, model.head = finish.logits.shape[-1], Head(finish, target)
     swap(model.definition, {finish.projection: Tap(model.step, outputs, target)})
     static = (target.records_graphs or target.deterministic) and model.states is None
