@@ -63,4 +63,4 @@ def test_an_engine_records_its_sums(device, backend, tmp_path, monkeypatch):
     calls.clear()
     (answer,) = run(engine, random_prompts(9, seed=1), 12, logprobs=3)
     assert_matches(answer, Reference(tmp_path))
-    assert 1 not in calls  # no decoding step ran the layers' Python
+    assert len(calls) <= 4  # the prompt's at most: no decoding step ran the layers' Python
