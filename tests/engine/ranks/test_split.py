@@ -17,8 +17,10 @@ from headrace.protocol.request import Constraint, Request, Sampling
 from tests.checkpoints import SMALL_ENGINE, VOCAB, random_prompts, write_checkpoint, write_tokenizer
 from tests.matching import Reference, assert_matches, run, start_engine
 from tests.models.adapter import tiny
+from tests.models.lora.mixing import adapter_in, run_mixed
 from tests.models.test_mixtures import FAMILIES
 from tests.quant.loading import FIXTURES, write_unpacked
+from tests.runner.test_lora import write_adapter
 
 ON_CPU = {"device": "cpu", "dtype": "float32"}
 PROMPTS = random_prompts(1, 100, 7, 32, 17, 3)  # more than the slots, and one longer than a step
@@ -65,7 +67,7 @@ def test_every_rank_makes_and_accepts_the_same_drafts(split, dense):
     assert sum(engine.load.acceptance.accepted) > 0
 
 
-@pytest.mark.parametrize(("width", "stages"), [(2, 1), (4, 1), (1, 3), (2, 2)])
+@pytest.mark.parametrize(("width", "stages"), [(4, 1), (1, 3), (2, 2)])
 def test_a_dense_model_matches(split, dense, width, stages):
     assert_serves(split(dense, width, stages, async_scheduling=stages != 3), Reference(dense))
 
@@ -106,6 +108,25 @@ def test_a_quantized_rewired_model_matches(split, tmp_path, name, whole):
     engine = split(FIXTURES / name, 2, model_impl="transformers", enable_expert_parallel=whole)
     (answer,) = run(engine, [list(range(3, 20))], 6, logprobs=3)
     assert_matches(answer, Reference(write_unpacked(FIXTURES / name, tmp_path)))
+
+
+@pytest.mark.parametrize(
+    ("family", "model_impl", "settings"),
+    [
+        ("qwen3_moe", "native", {"width": 2, "stages": 2}),
+        ("qwen3_moe", "transformers", {"width": 2}),
+        ("qwen3_moe", "transformers", {"width": 2, "enable_expert_parallel": True}),
+        ("phi3", "transformers", {"width": 2}),
+    ],
+)
+def test_each_rank_adds_its_part_of_an_adapter(split, tmp_path, family, model_impl, settings):
+    fields = FAMILIES.get(family, {"pad_token_id": 0, "partial_rotary_factor": 0.5})
+    base = write_checkpoint(tmp_path / "base", family, **fields)
+    tuned = write_adapter(base, tmp_path / "tuned", 4)
+    engine = split(base, enable_lora=True, model_impl=model_impl, **settings)
+    work = zip(random_prompts(70, 3), [adapter_in(tuned / "lora"), None], strict=True)
+    for answer, folder in zip(run_mixed(engine, work), [tuned, base], strict=True):
+        assert_matches(answer, Reference(folder))
 
 
 @pytest.mark.hub

@@ -70,8 +70,8 @@ class Rank:
     def sample(self, order: Sample) -> None:
         masks = None
         if order.masks:
-            packed, picks, *rows = order.masks
-            masks = Masks(packed.numpy().copy(), picks.numpy().copy(), *rows)
+            packed, picks, complete, last = order.masks
+            masks = Masks(packed.numpy().copy(), picks.numpy().copy(), complete, last)
         pending = self._sample(masks)
         del self._sample  # and with it the logits
         if self._speaks and self._waiter:

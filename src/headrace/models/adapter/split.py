@@ -89,7 +89,8 @@ class Split:
             elif hasattr(module, "is_summed"):
                 hooks.append(module.register_forward_hook(lambda _, x, y: shard.all_reduce(y)))
             if isinstance(module, experts.Experts) and shard.whole_experts:
-                places = expert_places(shard, module.stacked.all_experts, device)
+                places = expert_places(shard, module.stacked.kept.experts, device)
+                assert places is not None
                 hooks.append(module.register_forward_pre_hook(partial(_renumber, places)))
         return hooks
 

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from headrace.models.adapter.experts import stacked_experts
+from headrace.models.adapter.kept import Kept, KeptExperts
 from headrace.models.adapter.stand_ins import Deferred, Folded
 from headrace.models.splitting import Extent, expert_extent
 from headrace.ops.mesh import Shard
@@ -96,10 +97,11 @@ class Experts(Sublayer):
     def cut(self, shard: Shard) -> None:
         module, inner = self.module, self._inner
         held, part = shard.of_experts(self._count, inner)
+        module.kept = KeptExperts(self._count, inner, held, part)
         if shard.whole_experts:
             for name in dict(module.named_parameters()):
                 keep(module, name, 0, held)
-            module.num_experts, module.all_experts = held.stop - held.start, self._count
+            module.num_experts = held.stop - held.start
             module.register_forward_pre_hook(partial(_choose_among, held))
             return
         name, runs = "up_proj", [part]
@@ -162,13 +164,17 @@ def _runs(shard: Shard, groups: list[int], width: int) -> list[slice]:
 
 def _cut_outputs(linear: nn.Linear, shard: Shard, *groups: int) -> None:
     runs = _runs(shard, [*groups], linear.out_features // sum(groups))
+    rows = [row for run in runs for row in range(run.start, run.stop)] if runs[1:] else runs[0]
+    vars(linear)["kept"] = Kept(linear.out_features, linear.in_features, rows=rows)
     for name in dict(linear.named_parameters()):
         keep(linear, name, 0, *runs)
     linear.out_features = len(linear.weight)
 
 
 def _cut_inputs(linear: nn.Linear, shard: Shard) -> None:
-    keep(linear, "weight", 1, shard.part(linear.in_features))
+    columns = shard.part(linear.in_features)
+    vars(linear)["kept"] = Kept(linear.out_features, linear.in_features, columns=columns)
+    keep(linear, "weight", 1, columns)
     linear.in_features //= shard.size
     if linear.bias is not None:
         _add_once(linear, "bias", shard)
@@ -204,9 +210,9 @@ def _narrow(weight: Tensor, dim: int, run: slice) -> Tensor:
     if isinstance(weight, Folded) and dim != weight.output_dim:
         inputs = dim >= weight.ndim - 2  # or else it is that of the experts
         index = (*[slice(None)] * (weight.ndim - 1 if inputs else dim), run)
+        held: list[Any] = weight.parts
         parts: list[Any] = [
-            each[index].clone() if isinstance(each, Tensor) else cut(each, index)
-            for each in weight.parts
+            each[index].clone() if isinstance(each, Tensor) else cut(each, index) for each in held
         ]
         if all(each is not None for each in parts):
             return Folded.of(parts, weight.dtype, weight.sources, weight.transposed)
