@@ -21,7 +21,6 @@ class Drafting(Struct, frozen=True):
     most_tokens: int
     reach: int = 0  # a drafter writes its own cache this far past a row's last token, at least
     free_tokens: int = 8  # until it is measured: this many cost as much as an empty step
-    under_grammars: bool = True  # the engine can read a step's drafts in time to make their masks
 
 
 class Guess(Struct, array_like=True, gc=False):

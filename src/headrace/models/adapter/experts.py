@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from headrace.layers import experts as layers
 from headrace.models.adapter.context import Target
+from headrace.models.adapter.kept import KeptExperts
 from headrace.models.adapter.lora import AdaptableOps
 from headrace.models.adapter.recognize import REFERENCE, agree
 from headrace.models.adapter.trace import Call, Trace, swap
@@ -141,9 +142,10 @@ def _fuse(call: Call, target: Target) -> bool:
     module.fused = layers.Experts(target.ops, ExpertWeights._make([*tensors, gating]))
     if isinstance(target.ops, AdaptableOps) and (name := target.ops.names.get(module)):
         count, hidden, inner = tensors[1].shape
+        count, inner, *kept = getattr(stacked, "kept", KeptExperts(count, inner))
         stack = Adaptable(name, inner, hidden, count, stacked.is_transposed, interleaved)
         quantized = isinstance(module.fused.weights, layers.Experts)
-        module.fused.lora = target.ops.bank.expert_sites(stack, quantized)
+        module.fused.lora = target.ops.bank.expert_sites(stack, quantized, *kept)
     return True
 
 

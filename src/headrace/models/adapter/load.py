@@ -2,6 +2,7 @@
 
 import gc
 import logging
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,11 +19,13 @@ from headrace.models.adapter.model import Rewired
 from headrace.models.adapter.quantized import QuantizedLoading
 from headrace.models.adapter.rewire import Route, rewire
 from headrace.models.adapter.routes import ROUTES, find_route, miniature_of, recorded_route, summary
+from headrace.models.adapter.split_check import check_split
+from headrace.models.adapter.split_loading import PartDefinition
 from headrace.models.adapter.trial import LENGTHS, Trial, own_logits, probe_tokens
 from headrace.models.checkpoint import find_weights
 from headrace.models.quantization import weight_bytes
 from headrace.models.sizing import cache_dtype, choose_length
-from headrace.models.splitting import refuse_split
+from headrace.models.splitting import unsplittable
 from headrace.models.vision.model import take_encoder, with_images
 from headrace.models.weights import open_checkpoint, shows_progress
 from headrace.platforms.base import Platform
@@ -52,7 +55,6 @@ def load_rewired(
         with quietly(progress):
             definition = read_definition(config, folder)
             name = definition.name
-            refuse_split(platform.mesh, name)
             loading = _Loading(config, folder, platform, dtype, definition, quantization, bank)
             model = loading.finish(progress)
     except OURS:
@@ -83,15 +85,21 @@ class _Loading:
         count = self.definition.count_parameters()
         tables = count - self.definition.count_parameters(False) if self.quantization else 0
         size = weight_bytes(self.quantization, count, tables, self.dtype)
-        choose_length(self.config, self.platform, self._context(), size, 0)
+        mesh = self.platform.mesh
+        choose_length(self.config, self.platform, self._context(), size // mesh.ranks, 0)
         route = ROUTES[recorded_route(self.definition) or self._check_in_miniature()]
+        if mesh.ranks > 1:
+            check_split(self.definition, mesh, route.packed)
+            self.definition = PartDefinition(
+                self.definition.model_class, self.definition.config, mesh
+            )
         weights = None
         if self.config.load_format != "dummy":
             weights = find_weights(self.config, self.folder, progress)
         try:
             return self._rewire(weights, route)
         except Exception as error:
-            if not route.packed or isinstance(error, OURS):
+            if not route.packed or mesh.ranks > 1 or isinstance(error, OURS):
                 raise
             # This config switches on something that the miniature's did not.
             reason = summary(error)
@@ -143,9 +151,15 @@ class _Loading:
             ops = AdaptableOps(ops, self.bank, original)
         ways = platform.records_graphs, platform.guard is not None
         target = Target(ops, device, dtype, platform.page_size, *ways)
-        expected = own_logits(original, short if long else None) if weights else None
+        split = original.split if platform.mesh.ranks > 1 else None
+        with split.linked(device) if split else nullcontext():
+            expected = own_logits(original, short if long else None) if weights else None
         encoder = take_encoder(original, config, self.folder, platform)
+        if encoder and platform.mesh.stage.count > 1:
+            raise unsplittable(self.definition.name, into_stages=True, reason="it takes images")
         model = rewire(original, route, target, length)
+        if split:
+            split.link(model, device)
         if packed is not None:
             packed.settle(model, encoder)
         if expected is not None:

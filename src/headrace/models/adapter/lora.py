@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from headrace.layers.lora import Bank, Part, Site
+from headrace.models.adapter.kept import Kept
 from headrace.models.adapter.trace import Trace
 from headrace.ops.contracts import OP_NAMES, Ops
 from headrace.protocol.lora import Adaptable
@@ -18,6 +19,10 @@ ONE_EXPERT = re.compile(r"experts?[._]\d")  # it is given some of the tokens, in
 class Adapted(NamedTuple):
     weight: Any
     site: Site
+
+
+def _listed(part: Part) -> Sequence[int]:
+    return range(part.matrix.outputs)[part.rows] if isinstance(part.rows, slice) else part.rows
 
 
 class AdaptableOps(Ops):
@@ -51,12 +56,15 @@ class AdaptableOps(Ops):
         """`weight` has `rows`, or all, of these layers joined. Each comes with its shape."""
         if not all(linear in self.names for linear, _ in linears):
             return weight
-        matrices = [Adaptable(self.names[linear], *shape) for linear, shape in linears]
-        parts = [Part(matrix) for matrix in matrices]
+        parts = []
+        for linear, shape in linears:
+            kept: Any = getattr(linear, "kept", Kept(*shape))
+            matrix = Adaptable(self.names[linear], kept.outputs, kept.inputs)
+            parts.append(Part(matrix, kept.rows, kept.columns))
         if rows is not None:
-            joined = [(matrix, row) for matrix in matrices for row in range(matrix.outputs)]
+            joined = [(part, row) for part in parts for row in _listed(part)]
             runs = groupby((joined[row] for row in rows.tolist()), lambda pair: pair[0])
-            parts = [Part(matrix, [row for _, row in run]) for matrix, run in runs]
+            parts = [part._replace(rows=[row for _, row in run]) for part, run in runs]
         return Adapted(weight, site) if (site := self.bank.site(parts)) else weight
 
     def linear(self, x: Tensor, weight: Any) -> Tensor:

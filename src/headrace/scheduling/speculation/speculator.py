@@ -47,8 +47,6 @@ class Speculator:
             return
         # A state is saved at the very end of a page, which a draft would carry its row past.
         barred = {copy.slot for copy in plan.saves}
-        if not self._limits.under_grammars:
-            barred |= {plan.slots[row] for row in plan.constrained}
         most, spare = self._limits.most_drafts, self._limits.most_tokens - len(rows)
         room = [0 if s.slot in barred else min(most, s.final_length - s.length) for s in rows]
         if self._lookup:
