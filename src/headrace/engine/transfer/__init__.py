@@ -1,0 +1,1 @@
+"""The connectors: host memory for evicted prefixes, and peers that prefill and encode."""
