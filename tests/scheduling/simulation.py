@@ -172,7 +172,7 @@ class Simulation:
             self.admitted += [admission.request.id for admission in plan.admissions]
             self.in_flight.append(plan)
         else:
-            assert self.in_flight or self.scheduler.idle, "stuck"
+            assert self.in_flight or self.scheduler.idle or self.waits_for_more(), "stuck"
         if self.in_flight and (not plan or len(self.in_flight) == self.depth):
             for update in self.scheduler.confirm(self.device.run(self.in_flight.popleft())):
                 assert update.id not in self.aborted and update.id not in self.finished
@@ -189,6 +189,14 @@ class Simulation:
         assert self.scheduler.idle
         assert (load.running, load.waiting, load.pages_in_use) == (0, 0, 0)
 
+    def waits_for_more(self) -> bool:
+        """Than its steps."""
+        return False
+
+    def held_apart(self):
+        """The pages and the saved states that something other than a request or a step holds."""
+        return Counter(), Counter()
+
     def _check_writable(self, page: int) -> None:
         assert self.scheduler._cache.pool._references[page] == 1, (
             "a write to a shared or freed page"
@@ -201,9 +209,12 @@ class Simulation:
         slots = [sequence.slot for sequence in seated] + scheduler._free_slots
         assert sorted(slots) == list(range(self.capacity.max_num_seqs))
         held = Counter(page for sequence in seated for pages in sequence.pages for page in pages)
+        pages_apart, states_apart = self.held_apart()
+        held += pages_apart
         assert pool._references == [held[page] for page in range(self.capacity.num_pages)]
         assert sorted([*held, *pool._idle, *pool._blank]) == list(range(self.capacity.num_pages))
         saving = Counter(copy.saved for plan in self.in_flight for copy in plan.saves)
+        saving += states_apart
         states = scheduler._cache.states
         assert states._references == [saving[each] for each in range(self.capacity.saved_states)]
         assert sorted([*saving, *states._idle, *states._blank]) == list(

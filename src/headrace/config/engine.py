@@ -107,6 +107,8 @@ class EngineConfig:
     """The share of the GPU's memory that this engine may take."""
     kv_cache_memory_bytes: Annotated[int, Meta(ge=1)] | None = None
     """The size of the KV cache. Default: what the memory plan leaves."""
+    kv_offloading_size: Annotated[float, Meta(gt=0, le=2**20)] | None = None
+    """GiB of host memory that keep prefixes after the device has evicted them. Default: none."""
     block_size: Literal[4, 8, 16, 32, 64, 128, 256] | None = None
     """Tokens in one KV page. Default: chosen for the device."""
 

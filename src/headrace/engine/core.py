@@ -11,9 +11,11 @@ from msgspec.structs import replace
 
 from headrace.config.engine import EngineConfig
 from headrace.config.speculation import check_speculation
+from headrace.config.transfer import check_transfer
 from headrace.engine.grammar.constraints import Constraints
 from headrace.engine.loading import load_runner
 from headrace.engine.ranks.executor import Executor
+from headrace.engine.transfer.connectors import connect
 from headrace.protocol.messages import Failed, Load, Vocabulary
 from headrace.protocol.request import Request, Update
 from headrace.runner.finisher import PendingStep
@@ -33,6 +35,7 @@ class Engine:
         """`alarm` is called, on another thread, if a rank of a split model fails."""
         started = time.perf_counter()
         check_speculation(config)
+        check_transfer(config)
         self._runner: Runner | Executor
         self._stages = config.pipeline_parallel_size
         apart = config.distributed_executor_backend or config.enable_expert_parallel
@@ -48,6 +51,8 @@ class Engine:
         self.adaptable = loaded.ready.adaptable
         if config.enable_lora:
             self.scheduler.places = Places(config.max_loras, self._runner.read_adapter)
+        if isinstance(self._runner, Runner) and self._runner.blocks:
+            self.scheduler.connect(connect(config, self._runner))
 
         overlap = loaded.runs_ahead if config.async_scheduling is None else config.async_scheduling
         self._depth = self._stages + overlap

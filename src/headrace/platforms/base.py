@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 import numpy.typing as npt
@@ -81,6 +82,14 @@ class Platform(ABC):
     def download(self, tensors: Sequence[Tensor]) -> Callable[[], list[Tensor]]:
         """Start fetching tensors. The returned function waits, and gives them on the host."""
         return lambda: [tensor.cpu() for tensor in tensors]
+
+    def host_memory(self, size: int) -> Tensor:
+        """So many bytes, of the kind that the device copies to and from fastest."""
+        return torch.empty(size, dtype=torch.uint8)
+
+    def side_queue(self) -> Callable[[], AbstractContextManager[object]]:
+        """Makes contexts whose work runs beside the steps', and is done when they are left."""
+        return nullcontext
 
     def record(self, work: Callable[[], None]) -> Callable[[], None]:
         """Record `work`, whose inputs and outputs stay at fixed addresses, for cheap replay."""

@@ -12,6 +12,7 @@ from headrace.protocol.cache import Capacity
 from headrace.protocol.lora import Adaptable
 from headrace.protocol.request import Media, Request, Update
 from headrace.protocol.speculation import Acceptance
+from headrace.protocol.transfer import Traffic
 
 
 class Start(Struct, tag=True):
@@ -82,6 +83,7 @@ class Load(Struct, array_like=True):
     prefix_queries: int = 0  # prompt tokens looked up in the prefix cache
     prefix_hits: int = 0
     acceptance: Acceptance | None = None  # of drafts
+    traffic: Traffic | None = None  # of connectors
 
 
 class Progress(Struct, tag=True):

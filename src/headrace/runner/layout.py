@@ -30,16 +30,16 @@ class Layout:
     """`strides[g]` is how many of group g's layers share a column: its page n is entry n * that."""
 
     def __init__(self, model: Model, max_length: int, drafter: Drafter | None = None) -> None:
-        self._layers = model.attention_layers() + (drafter.attention_layers() if drafter else [])
+        self.layers = model.attention_layers() + (drafter.attention_layers() if drafter else [])
         grouped = model.grouped and (drafter is None or drafter.grouped)
         kinds: dict[Kind, list[CachedAttention]] = {}
-        for layer in self._layers:
+        for layer in self.layers:
             kinds.setdefault(_kind_of(layer, max_length), []).append(layer)
         reaches = {kind.group for kind in kinds}
 
         self.groups = tuple(reaches) if len(reaches) == 1 else (Group(),)
         self.strides = [1]
-        self.elements_per_token = sum(layer.spec.cache.elements_per_token for layer in self._layers)
+        self.elements_per_token = sum(layer.spec.cache.elements_per_token for layer in self.layers)
         self._members: list[Sequence[CachedAttention]] = []
         if len(reaches) > 1 and grouped and len(kinds) <= MOST_GROUPS:
             self._deal(kinds)
@@ -58,7 +58,7 @@ class Layout:
             pages = sum(n * (1 if kind.group.window else WINDOWS) for kind, n in counts.items())
             return sum(counts.values()) > MOST_GROUPS, columns * pages, -columns
 
-        self._columns = min(range(1, len(self._layers) + 1), key=cost)
+        self._columns = min(range(1, len(self.layers) + 1), key=cost)
         self.elements_per_token = self._columns * (unit.keys + unit.values)
         self.groups, self.strides = (), []
         for kind, layers in kinds.items():
@@ -74,7 +74,7 @@ class Layout:
         self, pages: int, page_size: int, dtype: torch.dtype, device: torch.device
     ) -> None:
         if not self._members:
-            allocate_cache(self._layers, pages, page_size, dtype, device)
+            allocate_cache(self.layers, pages, page_size, dtype, device)
             return
         keys, values = (
             torch.empty(self._columns, pages * page_size * elements, dtype=dtype, device=device)

@@ -9,8 +9,9 @@ from typing import Any
 from msgspec import structs
 
 from headrace.config.engine import EngineConfig
+from headrace.config.transfer import transfer_setting
 from headrace.errors import StartupError
-from headrace.layers.state import allocate_state
+from headrace.layers.state import allocate_state, state_bytes
 from headrace.models.base import Model
 from headrace.models.loader import LoadedModel
 from headrace.models.sizing import cache_dtype
@@ -18,6 +19,7 @@ from headrace.platforms.base import Platform
 from headrace.protocol.lora import AdapterLoad
 from headrace.protocol.request import Request, Sampling
 from headrace.protocol.step import Admission, Scoring, StateCopy, StepPlan
+from headrace.runner.blocks import Blocks
 from headrace.runner.determinism import settle, watch
 from headrace.runner.finisher import Drawer, Finisher, LaunchSampling, PendingStep, Pooler, Relay
 from headrace.runner.forward import Forward
@@ -79,6 +81,11 @@ class Runner:
         else:
             self._finisher = (Pooler if self._model.pools else Drawer)(*parts, graphed)
 
+        self.blocks: Blocks | None = None
+        if transfer_setting(config):
+            page_bytes = platform.page_size * layout.elements_per_token * cache_format[1].itemsize
+            self.blocks = Blocks(platform, page_bytes, state_bytes(self._model.stateful_layers()))
+
         if compiled:
             allocate(WARM_UP_PAGES, *cache_format)
             compiled.warm_up(self._try_out, rows, tokens, model.max_length - 1)
@@ -98,6 +105,9 @@ class Runner:
         self.capacity = structs.replace(capacity, drafting=self._finisher.drafting)
         self._planned = True
         allocate(self.capacity.num_pages, *cache_format)
+        if self.blocks:
+            saved = [saved for _, saved in self._recurrent]
+            self.blocks.attach(layout.layers, layout.strides, saved)
         if platform.guard:
             settle(platform.guard, self._try_out, min(tokens, model.max_length - 1))
         if platform.records_graphs:
@@ -142,7 +152,9 @@ class Runner:
         for copy, (running, saved) in product(plan.restores, self._recurrent):
             running[:, copy.slot] = saved[:, copy.saved]
         sample = self._finisher.launch(plan, media, failures)
-        return partial(self._sample_and_save, sample, plan.saves) if plan.saves else sample
+        if plan.saves or self.blocks:
+            return partial(self._sample_and_save, sample, plan.saves)
+        return sample
 
     def drafts(self) -> dict[int, list[int]]:
         """By row, the drafts of the constrained rows in the verifying step just launched."""
@@ -183,7 +195,7 @@ class Runner:
         pending = sample(masks)
         for copy, (running, saved) in product(saves, self._recurrent):
             saved[:, copy.saved] = running[:, copy.slot]
-        return pending
+        return self.blocks.after_step(pending) if self.blocks else pending
 
 
 def _settle_cache(config: EngineConfig, platform: Platform, model: Model) -> None:

@@ -17,11 +17,13 @@ from headrace.protocol.cache import Capacity
 from headrace.protocol.messages import Load
 from headrace.protocol.request import Request, Update
 from headrace.protocol.step import Admission, Scoring, StepPlan, StepResult
+from headrace.protocol.transfer import Connector
 from headrace.scheduling.budget import Budget
 from headrace.scheduling.cache import Cache, Hit
 from headrace.scheduling.places import Places
 from headrace.scheduling.sequence import Sequence
 from headrace.scheduling.speculation.speculator import Speculator
+from headrace.scheduling.transfers import Transfers, Turn
 
 
 class Scheduler:
@@ -31,6 +33,7 @@ class Scheduler:
     def __init__(self, capacity: Capacity, prefix_caching: bool = True) -> None:
         self._capacity, self._cache = capacity, Cache(capacity, prefix_caching)
         self._speculator = Speculator(capacity, self._cache) if capacity.drafting else None
+        self._transfers: Transfers | None = None
         self._free_slots = list(reversed(range(capacity.max_num_seqs)))
         self._vacated: list[int] = []
         self._arrivals = count()
@@ -44,7 +47,8 @@ class Scheduler:
 
     @property
     def idle(self) -> bool:
-        return not self._sequences and not self._in_flight
+        moving = self._transfers and self._transfers.active
+        return not (self._sequences or self._in_flight or moving)
 
     @property
     def load(self) -> Load:
@@ -52,7 +56,11 @@ class Scheduler:
         waiting = len(self._sequences) - running
         counters = self._preemptions, self._prefix_queries, self._prefix_hits
         acceptance = self._speculator.acceptance if self._speculator else None
-        return Load(running, waiting, self._cache.pool.in_use, *counters, acceptance=acceptance)
+        traffic = self._transfers.traffic if self._transfers else None
+        return Load(running, waiting, self._cache.pool.in_use, *counters, acceptance, traffic)
+
+    def connect(self, connectors: list[Connector]) -> None:
+        self._transfers = Transfers(self._capacity, self._cache, connectors)
 
     def add(self, request: Request) -> None:
         sequence = self._sequences[request.id] = Sequence(request, next(self._arrivals))
@@ -69,6 +77,8 @@ class Scheduler:
         plan, rows = StepPlan(), list[Sequence]()
         budget = Budget(self._capacity)
         pages_to_spare = True
+        for sequence in self._transfers.collect() if self._transfers else ():
+            heapq.heappush(self._waiting, sequence)
         # In a pipeline each step takes a share of the decoding requests, so every stage has one.
         stages = self._capacity.stages
         share = -(-len(self._running) // stages)
@@ -105,6 +115,8 @@ class Scheduler:
             self._make_way(first)
 
         if not rows:
+            if self._transfers and not self._in_flight:
+                self._transfers.wait()
             return None
         if self._speculator:
             self._speculator.extend(plan, rows)
@@ -128,6 +140,8 @@ class Scheduler:
                 # A plan's start is only an upper bound behind drafts, which may have been rejected.
                 computed = min(plan.starts[row] + plan.counts[row], len(sequence.tokens))
                 self._cache.confirm(sequence, computed, saves.get(plan.slots[row]))
+                if self._transfers:
+                    self._transfers.follow(sequence)
                 if row in result.prompt_scores:
                     sequence.prompt_scores += result.prompt_scores[row]
                 if result.tokens[row] or row in result.pooled:
@@ -136,6 +150,11 @@ class Scheduler:
                 self._vacate(sequence)
         self._cache.states.release([*saves.values()])
         return updates
+
+    @property
+    def _freeing(self) -> bool:
+        """Whether pages may be about to come free."""
+        return bool(self._draining or (self._transfers and self._transfers.saves))
 
     def _add_row(
         self, sequence: Sequence, tokens: int, budget: Budget, plan: StepPlan, rows: list[Sequence]
@@ -164,7 +183,7 @@ class Scheduler:
         while not self._cache.grow(sequence, sequence.planned + tokens, plan):
             # Under a window, its own steps in flight give pages back.
             patient = self._cache.windows and sequence.in_flight and self._running[-1] is sequence
-            if self._draining or patient or self._preempt_last() is sequence:
+            if self._freeing or patient or self._preempt_last() is sequence:
                 return False
         return True
 
@@ -186,6 +205,13 @@ class Scheduler:
                 if self._prefix_is_coming(sequence, hit):
                     aside.append(heapq.heappop(self._waiting))
                     continue
+                if self._transfers:
+                    plans = [plan, *(earlier for earlier, _ in self._in_flight)]
+                    if (turn := self._transfers.fetch(sequence, hit, plans)) is Turn.WAIT:
+                        break
+                    if turn is Turn.ASIDE:
+                        heapq.heappop(self._waiting)
+                        continue
                 if not (tokens := self._first_tokens(sequence, hit, budget)):
                     break
                 if self._seat(sequence, hit, plan):
@@ -206,7 +232,7 @@ class Scheduler:
 
     def _make_way(self, sequence: Sequence) -> bool:
         """Preempt a request of lower priority, unless room is about to come free anyway."""
-        if self._draining or not self._running or sequence.rank[0] >= self._running[-1].rank[0]:
+        if self._freeing or not self._running or sequence.rank[0] >= self._running[-1].rank[0]:
             return False
         self._preempt_last()
         return True
@@ -258,6 +284,8 @@ class Scheduler:
             if finish == "error":
                 # No mask hides a NaN, so it may have spread back into a prefix that others share.
                 self._cache.withdraw(sequence)
+                if self._transfers:
+                    self._transfers.withdraw(sequence)
             self._finish(sequence)
         return update
 
@@ -285,6 +313,8 @@ class Scheduler:
             return
         assert sequence.slot is not None
         self._draining.discard(sequence)
+        if self._transfers:
+            self._transfers.leave(sequence)
         self._cache.release(sequence)
         if self.places:
             self.places.release(sequence)

@@ -5,6 +5,7 @@ from hashlib import sha256
 
 from headrace.protocol.request import FinishReason, Media, Request, Score
 from headrace.protocol.step import NO_TOKEN
+from headrace.protocol.transfer import Connector, Transfer
 
 
 class Sequence:
@@ -29,6 +30,8 @@ class Sequence:
         self.passed: list[int] = []  # by group, the leading pages that its window has left behind
         self.room = 0  # every group has pages up to this position
         self.published = 0  # leading pages already offered to the prefix cache
+        self.offered = 0  # and to connectors
+        self.fetched: dict[tuple[Connector, str], Transfer] = {}  # each is tried once
         self.cached_tokens: int | None = None  # found in the prefix cache at first admission
         self.stops: list[int] = []  # in order, where its recurrent state is yet to be saved
         self.passing_state: bytes | None = None  # the key of one that the next will replace

@@ -109,6 +109,16 @@ class Metrics(Collector):
         if load.acceptance:
             yield from _speculation(load.acceptance, self._model_name)
 
+        if traffic := load.traffic:
+            for name, text, total in [
+                ("vllm:external_prefix_cache_hits", "Tokens fetched.", traffic.tokens),
+                ("headrace:encodings_received", "Images that peers encoded.", traffic.encodings),
+                ("headrace:kv_transfer_failures", "Fetches that failed.", traffic.failures),
+            ]:
+                counter = CounterMetricFamily(name, text, labels=labels)
+                counter.add_metric(model, total)
+                yield counter
+
         endings = CounterMetricFamily(
             "vllm:request_success", "Answers that have ended.", labels=[*labels, "finished_reason"]
         )

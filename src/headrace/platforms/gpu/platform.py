@@ -1,6 +1,8 @@
 """The GPUs behind `torch.cuda`, which add graphs and unblocked transfers to an accelerator."""
 
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from importlib.util import find_spec
 from typing import Any
 
@@ -75,6 +77,26 @@ class GpuPlatform(AcceleratorPlatform):
             return copies
 
         return wait
+
+    def host_memory(self, size: int) -> Tensor:
+        # torch's own pinned memory comes in powers of two.
+        memory, runtime = super().host_memory(size), torch.cuda.cudart()
+        if size and (error := int(runtime.cudaHostRegister(memory.data_ptr(), size, 0))):
+            raise StartupError(f"{size} bytes of host memory could not be pinned (error {error}).")
+        if size:
+            weakref.finalize(memory, runtime.cudaHostUnregister, memory.data_ptr()).atexit = False
+        return memory
+
+    def side_queue(self) -> Callable[[], AbstractContextManager[object]]:
+        stream = torch.cuda.Stream(self.device, priority=-1)  # a request may be waiting for it
+
+        @contextmanager
+        def queue() -> Iterator[None]:
+            with torch.cuda.stream(stream):
+                yield
+                stream.synchronize()
+
+        return queue
 
     def record(self, work: Callable[[], None]) -> Callable[[], None]:
         self._graph_pool = self._graph_pool or torch.cuda.graph_pool_handle()
