@@ -58,11 +58,12 @@ logging:
   file: /var/log/inventory/server.log
   keep_days: 14"""
 REPORT = (
-    "The council met on Monday evening in the old corn exchange. It agreed to repair the footbridge "
-    "over the mill race before the winter floods, at a cost of 48,000 pounds. The library will open "
-    "on Sundays from the first of June, for a trial period of six months. A proposal to close the "
-    "market square to cars was put off until the traffic survey is complete. Residents of Orchard "
-    "Lane asked for better street lighting, and the clerk will write to the county about it."
+    "The council met on Monday evening in the old corn exchange. It agreed to repair the "
+    "footbridge over the mill race before the winter floods, at a cost of 48,000 pounds. The "
+    "library will open on Sundays from the first of June, for a trial period of six months. A "
+    "proposal to close the market square to cars was put off until the traffic survey is complete."
+    " Residents of Orchard Lane asked for better street lighting, and the clerk will write to the "
+    "county about it."
 )
 STAFF = """Maria Lindqvist, head of procurement, maria.lindqvist@northwind.example, Gothenburg
 Tobias Achterberg, senior accountant, tobias.achterberg@northwind.example, Rotterdam
@@ -92,7 +93,8 @@ WORKLOADS = {
     "editing": Workload(
         [
             [
-                f"Rename the variable orders to purchases. Give the whole code.\n\n```python\n{CODE}\n```"
+                f"Rename the variable orders to purchases. Give the whole code."
+                f"\n\n```python\n{CODE}\n```"
             ],
             [f"Correct the spelling in this letter, and change nothing else.\n\n{LETTER}"],
             [f"Change the port to 9090, and give the whole file.\n\n```yaml\n{SETTINGS}\n```"],
@@ -103,7 +105,8 @@ WORKLOADS = {
     "extraction": Workload(
         [
             [
-                f"{REPORT}\n\nQuote, word for word, the sentences about the footbridge and the library."
+                f"{REPORT}\n\nQuote, word for word, "
+                "the sentences about the footbridge and the library."
             ],
             [f"{STAFF}\n\nList each person's name and email address."],
             [f"{LOG}\n\nCopy out the lines of this log that contain ERROR."],

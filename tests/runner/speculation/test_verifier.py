@@ -112,6 +112,23 @@ def test_a_drafter_that_shares_the_noise_is_always_right_about_itself(folder):
     assert sum(acceptance.accepted) == acceptance.drafted >= 30
 
 
+def test_a_draft_model_catches_up_on_steps_that_had_no_drafts(folder):
+    """It is its own target, so any key or value that it lacked would show as a rejection."""
+    config = {"model": str(folder), "self_tuning": False, "disable_by_batch_size": 2}
+    engine = start_engine(folder, speculative_config=config, **TIGHT | {"max_model_len": 200})
+    first, second, third = random_prompts(9, 5, 7)
+    engine.add(Request(-1, first, 90))  # has no drafts until the others have gone
+    engine.add(Request(-2, second, 70))
+    engine.add(Request(-3, third, 30))
+    turn = list(third)
+    while not engine.idle:
+        turn += [token for update in engine.step() if update.id == -3 for token in update.tokens]
+    (answer,) = run(engine, [turn], 12)
+    assert answer.cached_tokens == 36
+    acceptance = engine.load.acceptance
+    assert sum(acceptance.accepted) == acceptance.drafted > 20
+
+
 def test_sampling_keeps_the_distribution_that_transformers_gives(folder):
     """Three tokens out of two, of which the later ones are drafted: eight outcomes."""
     prompt, pair, draws = [11, 12, 12, 11, 11, 12], [11, 12], 480

@@ -6,6 +6,7 @@ if it draws with `ops.sample`, which gives it the target's own noise.
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from torch import Tensor, nn
@@ -27,6 +28,7 @@ class Stage(NamedTuple):
     sampling: SamplingTable
     max_tokens: int  # in one step
     most_drafts: int
+    keeps_pages: bool = False  # no layer has a window, so a request holds its pages to its end
 
 
 class Step(NamedTuple):
@@ -42,6 +44,7 @@ class Step(NamedTuple):
     longest: int  # as in `BatchShape`
     hidden: Tensor | None  # [tokens, hidden] after the final norm, if the drafter reads it
     taps: Tensor | None  # [tokens, tapped layers * hidden], at a fixed address
+    plain: Sequence[int] = ()  # the slots, if each row is one token of a request already seated
 
 
 class Drafter(nn.Module, ABC):
@@ -65,6 +68,9 @@ class Drafter(nn.Module, ABC):
 
     def record(self) -> None:
         """Called once where graphs are wanted, after the cache has its final place."""
+
+    def release(self, slot: int) -> None:
+        """Its request has gone. No step has yet been launched that reuses its pages."""
 
     @abstractmethod
     def follow(self, step: Step) -> None:

@@ -37,8 +37,7 @@ class Rollback:
         self._states = [mixer.state for mixer in mixers]
         self._spare_stacks = allocate_state(mixers, most.rows, device)
         self._spare_states = [mixer.state for mixer in mixers]
-        entries = torch.arange(len(table.lengths), dtype=torch.int32, device=device)
-        entries.clamp_(max=most.rows - 1)  # rows beyond that are padding
+        entries = torch.arange(most.rows, dtype=torch.int32, device=device)
         self._trials = [
             Trial(entries, mixer.frame.taps.new_zeros(most.tokens, mixer.projected_width))
             for mixer in mixers

@@ -95,9 +95,17 @@ class Verifier(Drawer):
             before = [replace(self._before, pages=table.pages) for table in state.tables]
             if layers := self._drafter.tapped_layers:
                 self._taps = tap(model, layers, max_tokens, platform.device)
+            paged = model.module.attention_layers() + self._drafter.attention_layers()
+            keeps_pages = all(layer.spec.cache.window is None for layer in paged)
             self._drafter.attach(
-                Stage(platform, state.tables, before, state.sampling, max_tokens, drafts)
+                Stage(
+                    platform, state.tables, before, state.sampling, max_tokens, drafts, keeps_pages
+                )
             )
+
+    def release(self, slot: int) -> None:
+        if self._drafter:
+            self._drafter.release(slot)
 
     def launch(
         self, plan: StepPlan, media: list[MediaRow], failures: dict[int, str]
@@ -120,9 +128,9 @@ class Verifier(Drawer):
         if not self._drafter:
             return finish
         taps = None if self._taps is None else self._taps[: sum(plan.counts)]
-        step = Step(
-            slots, query_starts, plan.counts, longest, hidden if reads_hidden else None, taps
-        )
+        plain = () if plan.admissions or max(plan.counts) > 1 else plan.slots
+        shown = hidden if reads_hidden else None
+        step = Step(slots, query_starts, plan.counts, longest, shown, taps, plain)
         return partial(self._finish_and_follow, self._drafter, finish, step)
 
     def drafts(self) -> dict[int, list[int]]:

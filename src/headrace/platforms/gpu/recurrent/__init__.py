@@ -54,7 +54,7 @@ def _run(scan: Scan, batch: Batch, chained: bool) -> Tensor:
     output = scan.value.new_empty(scan.value.shape)
     # Tensor cores would round float32.
     in_blocks = output.element_size() == 2 and scan.state.shape[3] <= WIDEST_BLOCK_KEY
-    if in_blocks and batch.shape.chunks:
+    if in_blocks and batch.shape.chunks and not 0 < batch.shape.longest <= SHORT_ROW:
         scan_blocks(scan, batch, SHORT_ROW, output)
     scan_tokens(scan, batch, SHORT_ROW if in_blocks else ANY_LENGTH.value, output, chained)
     return output
