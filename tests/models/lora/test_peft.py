@@ -76,6 +76,20 @@ def test_more_adapters_than_places(engine, dense):
     assert_mixed_batch_matches(engine, *dense)
 
 
+def test_the_host_keeps_the_most_recently_used(dense, monkeypatch):
+    reads, adapters = [], [adapter_in(tuned.folder) for tuned in dense[1]]
+
+    def counted(adapter, *rest):
+        reads.append(adapters.index(adapter))
+        return read_image(adapter, *rest)
+
+    monkeypatch.setattr("headrace.runner.lora.read_image", counted)
+    engine = start_engine(dense[0], **LORA | {"max_loras": 1, "max_cpu_loras": 2})
+    for number in (0, 1, 0, 2, 0, 1):
+        assert_matches(*run_mixed(engine, [([5, 6], adapters[number])], 1), dense[1][number])
+    assert reads == [0, 1, 2, 1]
+
+
 def test_a_rewired_model(dense):
     assert_mixed_batch_matches(start_engine(dense[0], **LORA, model_impl="transformers"), *dense)
 
