@@ -18,7 +18,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch._C._distributed_c10d import AllgatherOptions, PrefixStore, Store, TCPStore
 
-from headrace.errors import StartupError
+from headrace.errors import EngineError, StartupError
 from headrace.ops.mesh import Mesh, Shard, Stage
 from headrace.platforms.base import Platform
 from headrace.platforms.cpu.cores import allowed_cores
@@ -27,6 +27,10 @@ LOOPBACK = "127.0.0.1"
 # A rank that dies is noticed at once, by its socket. This is for one that stops and stays alive.
 PATIENCE = timedelta(minutes=10)
 LOADING_TIME = timedelta(days=1)  # for which a rank waits for another, which may be downloading
+
+
+class CollectiveError(EngineError):
+    """Most often it is the effect of another rank's failure."""
 
 
 class Seat(NamedTuple):
@@ -50,8 +54,11 @@ class _Group(NamedTuple):
         """The result is written to the first of `tensors`."""
         options.asyncOp = False
         near = [tensor.cpu() for tensor in tensors] if self.by_host else tensors
-        if (work := collective(*near, options)) is not None:
-            work.wait()  # on a GPU it is the stream that waits
+        try:
+            if (work := collective(*near, options)) is not None:
+                work.wait()  # on a GPU it is the stream that waits
+        except RuntimeError as error:
+            raise CollectiveError(f"A rank could not reach the others: {error}") from error
         if self.by_host:
             tensors[0].copy_(near[0])
 

@@ -1,5 +1,9 @@
 """Split models in real processes, against transformers. One set of workers loads them all."""
 
+import re
+from dataclasses import replace
+from datetime import timedelta
+from pathlib import Path
 from queue import SimpleQueue
 
 import psutil
@@ -12,6 +16,7 @@ from headrace.engine.ranks.crew import WORKER, Crew, start_locally
 from headrace.errors import EngineError
 from headrace.frontend.tokenizer import Tokenizer
 from headrace.models.files import METADATA, TOKENIZER, fetch
+from headrace.models.gguf.source import fetch_model
 from headrace.protocol.messages import Vocabulary
 from headrace.protocol.request import Constraint, Request, Sampling
 from tests.checkpoints import SMALL_ENGINE, VOCAB, random_prompts, write_checkpoint, write_tokenizer
@@ -22,6 +27,7 @@ from tests.models.test_mixtures import FAMILIES
 from tests.quant.loading import FIXTURES, write_unpacked
 from tests.runner.test_lora import write_adapter
 
+GGUF = Path(__file__).parents[2] / "models" / "gguf" / "fixtures"
 ON_CPU = {"device": "cpu", "dtype": "float32"}
 PROMPTS = random_prompts(1, 100, 7, 32, 17, 3)  # more than the slots, and one longer than a step
 
@@ -35,9 +41,12 @@ def crew():
 
 @pytest.fixture
 def split(crew, monkeypatch):
+    def some(config):
+        return Crew(crew.workers[: config.tensor_parallel_size * config.pipeline_parallel_size])
+
+    monkeypatch.setattr(executor, "start_locally", some)
+
     def start(folder, width=1, stages=1, **settings):
-        some = Crew(crew.workers[: width * stages])
-        monkeypatch.setattr(executor, "start_locally", lambda _: some)
         sizes = {"tensor_parallel_size": width, "pipeline_parallel_size": stages}
         return start_engine(folder, **ON_CPU | sizes | settings)
 
@@ -186,6 +195,25 @@ def test_every_rank_follows_a_grammar(split, dense, stages, drafts):
     assert [len(tokens) for tokens in found.values()] == [8, 8, 8]
 
 
+def test_a_rank_that_lacks_the_front_ends_folder_finds_the_model_itself(split, tmp_path):
+    """As on another machine. A GGUF file's folder is one that the front end has made."""
+    config = EngineConfig(model=str(GGUF / "mixtral.gguf"), **SMALL_ENGINE | ON_CPU)
+    alone = Engine(config, fetch_model(config, METADATA))
+    two = Engine(
+        replace(config, tensor_parallel_size=2, enable_expert_parallel=True), tmp_path / "x"
+    )
+    found, expected = (run(each, [list(range(3, 20))], 6) for each in (two, alone))
+    assert found == expected
+
+
+def test_a_step_that_never_ends_is_given_up(split, dense, monkeypatch):
+    engine = split(dense, 2)
+    monkeypatch.setattr(executor, "PATIENCE", timedelta(milliseconds=10))
+    monkeypatch.setattr(engine._runner, "_tell", lambda order: None)  # so that none answers
+    with pytest.raises(EngineError, match="A rank may have hung"):
+        run(engine, PROMPTS[:1], 2)
+
+
 def test_a_dead_rank_fails_the_step_and_ends_the_others(crew, dense, monkeypatch):
     """It uses the workers up, so it comes last."""
     monkeypatch.setattr(executor, "start_locally", lambda _: crew)
@@ -203,8 +231,9 @@ def test_a_dead_rank_fails_the_step_and_ends_the_others(crew, dense, monkeypatch
     engine.add(Request(0, PROMPTS[1], 50))
     engine.step()
     workers[1].kill()
-    assert "rank" in alarms.get(timeout=60).message
+    cause = r"rank \d was ended by a signal \(Killed\)"  # and not what that did to the others
+    assert re.search(cause, alarms.get(timeout=60).message)
     for _ in range(2):
-        with pytest.raises(EngineError, match="rank"):
+        with pytest.raises(EngineError, match=cause):
             engine.step()
     assert not any(worker.is_running() for worker in workers)

@@ -7,7 +7,7 @@ from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 
 from msgspec import structs
 
@@ -28,7 +28,7 @@ from headrace.engine.ranks.messages import (
 )
 from headrace.engine.ranks.reads import Reads
 from headrace.errors import EngineError, HeadraceError, StartupError
-from headrace.platforms.collectives import LOOPBACK, Seat, open_store
+from headrace.platforms.collectives import LOOPBACK, PATIENCE, Seat, open_store
 from headrace.protocol.array import Array
 from headrace.protocol.lora import AdapterLoad
 from headrace.protocol.messages import Failed
@@ -58,9 +58,10 @@ class Executor:
         self._store = open_store(crew.address)
         for worker, (settings, seat) in zip(crew.workers, _seats(config, crew), strict=True):
             worker.listen(partial(_hear, self._answers, self._reads, alarms))
-            worker.send(frame(Join(settings, str(folder), seat, (crew.address, self._store.port))))
+            store = crew.address, self._store.port
+            worker.send(frame(Join(settings, str(folder.absolute()), seat, store)))
         try:
-            answers = [self._next_answer() for _ in crew.workers]
+            answers = [self._next_answer(loading=True) for _ in crew.workers]
             self.loaded = _merge([each for each in answers if isinstance(each, Loaded)])
         except HeadraceError as error:
             self.close()
@@ -103,9 +104,13 @@ class Executor:
         for worker in self._crew.workers:
             worker.send(encoded)
 
-    def _next_answer(self) -> Answer:
+    def _next_answer(self, loading: bool = False) -> Answer:
         if self._failure is None:
-            if not isinstance(answer := self._answers.get(), Failed):
+            try:
+                answer = self._answers.get(timeout=None if loading else PATIENCE.total_seconds())
+            except Empty:  # nothing else limits a collective that is inside a graph
+                answer = Failed(f"A step was not done within {PATIENCE}. A rank may have hung.")
+            if not isinstance(answer, Failed):
                 return answer
             self._failure = answer.message
             self.close()

@@ -9,9 +9,11 @@ import os
 import socket
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from queue import SimpleQueue
@@ -19,6 +21,7 @@ from typing import Any
 
 import torch
 
+from headrace.config.engine import EngineConfig
 from headrace.engine.channel import Channel, listen
 from headrace.engine.loading import load_runner
 from headrace.engine.ranks.messages import (
@@ -34,13 +37,17 @@ from headrace.engine.ranks.messages import (
 )
 from headrace.errors import HeadraceError
 from headrace.log import configure_logging
-from headrace.models.files import METADATA, fetch
-from headrace.platforms.collectives import join, share_cores
+from headrace.models.files import METADATA
+from headrace.models.gguf.source import fetch_model
+from headrace.platforms.collectives import CollectiveError, join, share_cores
+from headrace.platforms.devices import take_device
 from headrace.protocol.messages import Failed
 from headrace.runner.finisher import PendingStep
 from headrace.runner.sampler import Masks
 
 logger = logging.getLogger("headrace.engine")
+
+DEFERENCE_SECONDS = 5  # for which a rank that lost another lets that one's end be reported first
 
 
 class Rank:
@@ -50,13 +57,14 @@ class Rank:
         config, seat, folder = order.config, order.seat, Path(order.folder)
         configure_logging(config.log_level)
         if not folder.exists():  # on another machine than the front end's
-            folder = fetch(config.model, METADATA, folder.name, config.download_dir)
+            folder = _fetch_alike(config, folder)
         share_cores(seat.tenants)
         meet = partial(join, store=order.store, seat=seat)
         self._runner, loaded = load_runner(config, folder, meet)
         self._answer, self._speaks = answer, seat.rank == seat.width * (seat.stages - 1)
         # Where the device runs on its own, waiting for one step must not hold up the next.
-        self._waiter = ThreadPoolExecutor(1, "rank-waiter") if loaded.runs_ahead else None
+        waiter = ThreadPoolExecutor(1, "rank-waiter", partial(take_device, config))
+        self._waiter = waiter if loaded.runs_ahead else None
         answer(loaded)
 
     def launch(self, order: Launch) -> None:
@@ -91,6 +99,12 @@ class Rank:
             self._answer(Stepped(pending()))
 
 
+def _fetch_alike(config: EngineConfig, folder: Path) -> Path:
+    """The Hub's cache names a folder by its commit, and all ranks must load the same one."""
+    revision = folder.name if folder.parent.name == "snapshots" else config.revision
+    return fetch_model(replace(config, revision=revision), METADATA)
+
+
 @contextmanager
 def last_words(answer: Callable[[Answer], None]) -> Iterator[None]:
     """Any fault ends the process, since the other ranks cannot go on without this one's part."""
@@ -98,6 +112,8 @@ def last_words(answer: Callable[[Answer], None]) -> Iterator[None]:
         yield
     except Exception as error:
         message = str(error)
+        if isinstance(error, CollectiveError):
+            time.sleep(DEFERENCE_SECONDS)
         if not isinstance(error, HeadraceError | ConnectionError):
             logger.exception("A rank failed")
             message = f"A rank failed: {type(error).__name__}: {error}"
