@@ -22,6 +22,7 @@ from headrace.protocol.request import Constraint, Request, Sampling
 from tests.checkpoints import SMALL_ENGINE, VOCAB, random_prompts, write_checkpoint, write_tokenizer
 from tests.matching import Reference, assert_matches, run, start_engine
 from tests.models.adapter import tiny
+from tests.models.heads import test_drafts as heads
 from tests.models.lora.mixing import adapter_in, run_mixed
 from tests.models.test_mixtures import FAMILIES
 from tests.quant.loading import FIXTURES, write_unpacked
@@ -136,6 +137,20 @@ def test_each_rank_adds_its_part_of_an_adapter(split, tmp_path, family, model_im
     work = zip(random_prompts(70, 3), [adapter_in(tuned / "lora"), None], strict=True)
     for answer, folder in zip(run_mixed(engine, work), [tuned, base], strict=True):
         assert_matches(answer, Reference(folder))
+
+
+@pytest.mark.parametrize(
+    ("name", "model_impl"), [("eagle3 specforge", "transformers"), ("mtp deepseek_v3", "native")]
+)
+def test_a_head_drafts_as_on_one_device(split, tmp_path, name, model_impl):
+    heads.make_target("llama").save_pretrained(tmp_path / "llama")
+    target, config = heads.prepare(name, tmp_path / "llama", tmp_path / "head")
+    settings = ON_CPU | heads.CRAMPED | {"speculative_config": config, "model_impl": model_impl}
+    two, one = split(target, 2, **settings), start_engine(target, **settings)
+    sampling = Sampling(temperature=4, seed=3)  # so hot that a random head is often right
+    found, expected = (run(each, heads.PROMPTS, 12, sampling=sampling) for each in (two, one))
+    assert found == expected
+    assert two.load.acceptance == one.load.acceptance and any(one.load.acceptance.accepted)
 
 
 @pytest.mark.hub

@@ -118,6 +118,7 @@ class Split:
             if module is embedding:
                 module.padding_idx = None  # which matters only to training
                 vars(module)["forward"] = partial(self._embed, module, module.forward, part)
+                module.unscaled = partial(self._embed, module, partial(_rows_of, module), part)
             else:
                 module.widen = widen = partial(self._widen, size, part)
                 module.register_forward_hook(lambda _, x, logits, widen=widen: widen(logits))
@@ -134,6 +135,10 @@ class Split:
         if part and self._linked:
             return part.join(logits)
         return logits[..., torch.arange(size, device=logits.device) % logits.shape[-1]]
+
+
+def _rows_of(table: nn.Embedding, ids: Tensor) -> Tensor:
+    return nn.functional.embedding(ids, table.weight)
 
 
 def _summed(
