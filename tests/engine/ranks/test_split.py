@@ -144,7 +144,7 @@ def test_each_rank_adds_its_part_of_an_adapter(split, tmp_path, family, model_im
 )
 def test_a_head_drafts_as_on_one_device(split, tmp_path, name, model_impl):
     heads.make_target("llama").save_pretrained(tmp_path / "llama")
-    target, config = heads.prepare(name, tmp_path / "llama", tmp_path / "head")
+    target, config = heads.prepare(name, tmp_path / "llama", tmp_path)
     settings = ON_CPU | heads.CRAMPED | {"speculative_config": config, "model_impl": model_impl}
     two, one = split(target, 2, **settings), start_engine(target, **settings)
     sampling = Sampling(temperature=4, seed=3)  # so hot that a random head is often right

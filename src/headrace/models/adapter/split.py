@@ -118,7 +118,8 @@ class Split:
             if module is embedding:
                 module.padding_idx = None  # which matters only to training
                 vars(module)["forward"] = partial(self._embed, module, module.forward, part)
-                module.unscaled = partial(self._embed, module, partial(_rows_of, module), part)
+                unscaled = partial(_rows_of, module)  # for a draft head
+                vars(module)["unscaled"] = partial(self._embed, module, unscaled, part)
             else:
                 module.widen = widen = partial(self._widen, size, part)
                 module.register_forward_hook(lambda _, x, logits, widen=widen: widen(logits))
