@@ -5,6 +5,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
 from msgspec.structs import replace
@@ -14,7 +15,6 @@ from headrace.config.speculation import check_speculation
 from headrace.config.transfer import check_transfer
 from headrace.engine.grammar.constraints import Constraints
 from headrace.engine.loading import load_runner
-from headrace.engine.ranks.executor import Executor
 from headrace.engine.transfer.connectors import connect
 from headrace.protocol.messages import Failed, Load, Vocabulary
 from headrace.protocol.request import Request, Update
@@ -22,6 +22,9 @@ from headrace.runner.finisher import PendingStep
 from headrace.runner.runner import Runner
 from headrace.scheduling.places import Places
 from headrace.scheduling.scheduler import Scheduler
+
+if TYPE_CHECKING:
+    from headrace.engine.ranks.executor import Executor
 
 logger = logging.getLogger(__name__)
 
@@ -40,7 +43,9 @@ class Engine:
         self._stages = config.pipeline_parallel_size
         apart = config.distributed_executor_backend or config.enable_expert_parallel
         if apart or config.tensor_parallel_size * self._stages > 1:
-            self._runner = Executor(config, folder, alarm)
+            from headrace.engine.ranks import executor  # which one device need not wait for
+
+            self._runner = executor.Executor(config, folder, alarm)
             loaded = self._runner.loaded
         else:
             self._runner, loaded = load_runner(config, folder)

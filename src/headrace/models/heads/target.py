@@ -37,6 +37,7 @@ def describe_target(model: Model, max_length: int) -> Target:
         embed = table = _definition(model).get_input_embeddings()
         if isinstance(table, nn.Embedding) and type(table.weight) is nn.Parameter:
             embed = partial(F.embedding, weight=table.weight.detach())
+        embed = getattr(table, "unscaled", embed)  # if this rank has only some of its rows
     depth = len(target_blocks(model))
     return Target(model.vocab_size, model.hidden_size, depth, max_length, embed, model.head)
 
