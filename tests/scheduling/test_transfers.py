@@ -64,7 +64,8 @@ class Store(Connector):
             self.kept.discard(name)
 
     def begin(self, end):
-        transfer = Transfer(cancel=lambda: self.cancelled.add(transfer))
+        transfer = Transfer()
+        transfer.cancel = lambda: self.cancelled.add(transfer)
         self.open.append((transfer, end))
         return transfer
 

@@ -1,6 +1,6 @@
 """Connectors: how cached work leaves a device and comes back, beside the steps that it runs."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -31,7 +31,9 @@ class Transfer:
     arrived: list[Block] = field(default_factory=list)  # of a fetch, those that came whole
     encodings: list[object] = field(default_factory=list)  # the runner finds them while these live
     failed: bool = False
-    cancel: Callable[[], None] = lambda: None  # asks it to end soon
+
+    def cancel(self) -> None:
+        """Ask it to end soon."""
 
 
 class Connector:

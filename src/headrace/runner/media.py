@@ -5,12 +5,15 @@ from collections import OrderedDict
 from collections.abc import Callable
 from functools import partial
 from typing import TypeVar
+from weakref import WeakValueDictionary
 
+import torch
 from torch import Tensor
 
 from headrace.models.base import Model
 from headrace.ops.attention import Span
 from headrace.ops.rows import MediaRow
+from headrace.platforms.base import Platform
 from headrace.protocol.request import Media, Request
 from headrace.protocol.step import StepPlan
 
@@ -41,10 +44,22 @@ def failing_alone(encode: Callable[[list[Name]], None], names: list[Name]) -> di
 class Encodings:
     """An item that is evicted between two chunks of its tokens is encoded again."""
 
-    def __init__(self, model: Model, step_tokens: int) -> None:
-        self._model, self._step_tokens = model, step_tokens
+    def __init__(self, platform: Platform, model: Model, step_tokens: int) -> None:
+        self._platform, self._model, self._step_tokens = platform, model, step_tokens
         self._kept: OrderedDict[Key, Tensor] = OrderedDict()  # least recently used first
         self._tokens = 0
+        self.received = WeakValueDictionary[Key, Tensor]()
+        """What peers have encoded, in host memory for as long as the requests that asked live."""
+
+    def has(self, key: Key) -> bool:
+        return key in self._kept
+
+    def one(self, salt: str, item: Media) -> Tensor | str:
+        """An encoding apart from any step, or why there is none."""
+        key = salt, item.key
+        found = self._fetch({key: item}).get(key) or self._kept[key]
+        self._trim()
+        return found
 
     def rows(
         self, plan: StepPlan, requests: dict[int, Request], failures: dict[int, str]
@@ -64,8 +79,7 @@ class Encodings:
             if causes := [failed[salt, i.key] for i in items if (salt, i.key) in failed]:
                 failures[span.slot], items = causes[0], []
             rows.append(MediaRow(span, request.media, [self._part(span, salt, i) for i in items]))
-        while self._tokens > KEPT_STEPS * self._step_tokens and len(self._kept) > 1:
-            self._tokens -= len(self._kept.popitem(last=False)[1])
+        self._trim()
         return rows
 
     def rehearse(self) -> Tensor | None:
@@ -77,6 +91,10 @@ class Encodings:
         tokens = (KEPT_STEPS + 1) * self._step_tokens + len(encoded[0])
         return encoded[0].new_empty(tokens, encoded[0].shape[1])
 
+    def _trim(self) -> None:
+        while self._tokens > KEPT_STEPS * self._step_tokens and len(self._kept) > 1:
+            self._tokens -= len(self._kept.popitem(last=False)[1])
+
     def _fetch(self, items: dict[Key, Media]) -> dict[Key, str]:
         """In batches within the budget, which items that were evicted may take a step past."""
         batches: list[list[Key]] = []
@@ -84,6 +102,11 @@ class Encodings:
         for key, item in items.items():
             if key in self._kept:
                 self._kept.move_to_end(key)
+                continue
+            if (encoding := self.received.get(key)) is not None:
+                sent = self._platform.upload(encoding.view(torch.uint8).numpy())
+                self._kept[key] = sent.view(encoding.dtype)
+                self._tokens += len(encoding)
                 continue
             if not batches or item.cost > left:
                 batches.append([])

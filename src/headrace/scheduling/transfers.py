@@ -9,6 +9,8 @@ from concurrent.futures import FIRST_COMPLETED, wait
 from enum import Enum, auto
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from headrace.protocol.cache import Capacity
 from headrace.protocol.step import StepPlan
 from headrace.protocol.transfer import STATE, Block, Connector, Name, Traffic, Transfer
@@ -85,6 +87,8 @@ class Transfers:
             if not (taken := self._take(sequence, pages, names, plans)):
                 return Turn.SEAT  # which makes way for it, or has it wait for pages
             held, fresh = taken
+            if sequence.generated:  # it was preempted
+                request = replace(request, prompt=sequence.tokens.tolist())
             transfer = sequence.fetched[connector, "blocks"] = connector.fetch(request, fresh)
             self._fetches[transfer] = fetch = Fetch([sequence], held, hit.usable)
             self._coming |= dict.fromkeys(missing, fetch)

@@ -28,6 +28,7 @@ def wipe(engine):
             half.fill_(3)
     for _, saved in engine._runner._recurrent:
         saved.fill_(3)
+    engine._runner.blocks.platform.download([])()  # copies do not queue behind this
 
 
 def check(engine, reference, requests):

@@ -1,21 +1,50 @@
 """From settings to the connectors of one engine."""
 
+from collections.abc import Callable
+from pathlib import Path
+
 from headrace.config.engine import EngineConfig
+from headrace.config.transfer import read_secret, read_transfer, transfer_setting
 from headrace.engine.transfer.host import HostTier
+from headrace.engine.transfer.identity import identify
+from headrace.engine.transfer.peers import Peers
+from headrace.engine.transfer.service import Service
 from headrace.errors import StartupError
 from headrace.protocol.transfer import Connector
 from headrace.runner.runner import Runner
+from headrace.scheduling.scheduler import Scheduler
 
 GIB = 1 << 30
 
 
-def connect(config: EngineConfig, runner: Runner) -> list[Connector]:
-    """In the order in which they are asked."""
-    capacity, blocks = runner.capacity, runner.blocks
-    assert blocks and config.kv_offloading_size
+def connect(
+    config: EngineConfig,
+    folder: Path,
+    runner: Runner,
+    scheduler: Scheduler,
+    wake: Callable[[], None],
+) -> Service | None:
+    """Returns the one that answers peers, which the engine must attend to."""
+    capacity, blocks, model = runner.capacity, runner.blocks, runner.model.module
+    assert blocks
     if capacity.whole_prompts or not capacity.resumes_at_pages:
         raise StartupError(
-            "kv_offloading_size needs a model whose prefixes can be cached, and this one's "
-            "cannot. Leave it out."
+            f"{transfer_setting(config)} needs a model whose prefixes can be cached, and this "
+            "one's cannot. Leave it out."
         )
-    return [HostTier(blocks, capacity, int(config.kv_offloading_size * GIB))]
+    connectors: list[Connector] = []  # the nearest first
+    if config.kv_offloading_size:
+        connectors.append(HostTier(blocks, capacity, int(config.kv_offloading_size * GIB)))
+    service = None
+    if settings := read_transfer(config):
+        if model.pools:
+            raise StartupError("kv_transfer_config does not work with pooling. Leave it out.")
+        if settings.encode_peers and not model.takes_images:
+            raise StartupError("kv_transfer_config has encode_peers for a model with no images.")
+        credentials = settings, read_secret(), identify(config, folder, runner), runner
+        if settings.consumes:
+            connectors.append(Peers(*credentials))
+        if settings.produces:
+            connectors.append(service := Service(*credentials, wake))
+    scheduler.connect(connectors)
+    return service

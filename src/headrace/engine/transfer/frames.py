@@ -1,0 +1,67 @@
+"""Blocks on their way between a device and a link, through a few buffers in host memory."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import groupby
+from queue import Empty, SimpleQueue
+
+import torch
+from torch import Tensor
+
+from headrace.engine.transfer.link import Link, LinkError
+from headrace.engine.transfer.messages import Computed
+from headrace.protocol.transfer import Block
+from headrace.runner.blocks import Blocks, Move
+
+FRAME_BYTES = 16 << 20
+BUFFERS = 8
+PATIENCE = 5  # seconds to wait for a buffer, while links that have stalled hold them all
+
+
+def raw(tensor: Tensor) -> memoryview:
+    """The bytes of a contiguous tensor in host memory."""
+    return tensor.view(-1).view(torch.uint8).numpy().data
+
+
+class Frames:
+    def __init__(self, blocks: Blocks) -> None:
+        self._blocks, self._size = blocks, max(FRAME_BYTES, blocks.page_bytes, blocks.state_bytes)
+        self._buffers = SimpleQueue[Tensor]()
+        for _ in range(BUFFERS):
+            self._buffers.put(blocks.platform.host_memory(self._size))
+
+    def send(self, link: Link, blocks: list[Block]) -> None:
+        for kind, group in groupby(sorted(blocks, key=_kind), _kind):
+            alike, most = [*group], self._size // max(1, self._blocks.width(kind))
+            for run in (alike[first : first + most] for first in range(0, len(alike), most)):
+                with self._rows(run) as rows:
+                    self._blocks.read(_moves(run), rows)
+                    link.send(Computed([block.name for block in run]), raw(rows))
+
+    def receive(self, link: Link, run: list[Block]) -> None:
+        """Read the payload of the message that named these. Only a whole one reaches the device."""
+        with self._rows(run) as rows:
+            link.read_payload(raw(rows))
+            self._blocks.write(_moves(run), rows)
+
+    @contextmanager
+    def _rows(self, run: list[Block]) -> Iterator[Tensor]:
+        width = self._blocks.width(_kind(run[0]))
+        if len(run) * width > self._size or len({*map(_kind, run)}) > 1:
+            raise LinkError("it sent blocks that do not make a frame")
+        try:
+            buffer = self._buffers.get(timeout=PATIENCE)
+        except Empty:
+            raise LinkError("other transfers have stalled") from None
+        try:
+            yield buffer[: len(run) * width].view(len(run), width)
+        finally:
+            self._buffers.put(buffer)
+
+
+def _kind(block: Block) -> int:
+    return block.name[0]
+
+
+def _moves(run: list[Block]) -> list[Move]:
+    return [Move(_kind(block), block.place, row) for row, block in enumerate(run)]

@@ -1,0 +1,194 @@
+"""A consumer's connector: it has the peers that its operator named prefill and encode for it."""
+
+import hashlib
+import logging
+import socket
+import threading
+import time
+from array import array
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+
+from headrace.config.transfer import KVTransfer, split_address
+from headrace.engine.transfer.frames import Frames, raw
+from headrace.engine.transfer.identity import introduce
+from headrace.engine.transfer.link import Link, LinkError
+from headrace.engine.transfer.messages import Answer, Computed, Encode, Encoded, End, Prefill
+from headrace.protocol.request import Media, Request
+from headrace.protocol.transfer import Block, Connector, Name, Transfer
+from headrace.runner.runner import Runner
+
+logger = logging.getLogger(__name__)
+
+GREETING_SECONDS = 3.0  # a peer answers a call at once, however busy its device is
+REST_SECONDS = 5.0  # for which a peer that has failed is left alone
+PREFIX_TOKENS = 256  # prompts that agree in these go to the same peer
+SLACK_TOKENS = 4096  # unless it has so much more to do than another
+MOST_LEVELS = 16  # an encoding is a few hidden states wide
+
+
+class DeclinedError(LinkError):
+    """The peer is well, but did not do this."""
+
+
+@dataclass(eq=False)
+class Peer:
+    address: str
+    tokens: int = 0  # that it is working on for this engine
+    resting_until: float = 0.0
+
+
+class Pool:
+    def __init__(self, addresses: list[str]) -> None:
+        self._peers, self._lock = [Peer(address) for address in addresses], threading.Lock()
+
+    @property
+    def ready(self) -> bool:
+        return any(peer.resting_until <= time.monotonic() for peer in self._peers)
+
+    def take(self, topic: bytes, tokens: int) -> Peer:
+        """Every consumer ranks the peers alike for a topic, so that it meets a warm cache."""
+        with self._lock:
+            now = time.monotonic()
+            peers = [peer for peer in self._peers if peer.resting_until <= now] or self._peers
+            most = min(peer.tokens for peer in peers) + SLACK_TOKENS
+            peers = [peer for peer in peers if peer.tokens <= most]
+            peer = max(peers, key=lambda p: hashlib.sha256(topic + p.address.encode()).digest())
+            peer.tokens += tokens
+        return peer
+
+    def give_back(self, peer: Peer, tokens: int) -> None:
+        with self._lock:
+            peer.tokens -= tokens
+
+
+class Errand(Transfer):
+    """A transfer that another thread may call off."""
+
+    link: Link | None = None
+    cancelled = False
+
+    def cancel(self) -> None:
+        self.cancelled = True
+        if self.link:
+            self.link.cut("the request was aborted")
+
+
+class Peers(Connector):
+    def __init__(
+        self, settings: KVTransfer, secret: bytes, identity: dict[str, str], runner: Runner
+    ) -> None:
+        assert runner.blocks
+        self._settings, self._runner = settings, runner
+        self._introduce = partial(introduce, secret=secret, identity=identity, calling=True)
+        self._prefill, self._encode = Pool(settings.prefill_peers), Pool(settings.encode_peers)
+        self._frames = Frames(runner.blocks)
+        self._callers = ThreadPoolExecutor(runner.capacity.max_num_seqs, "peer-caller")
+
+    def serves(self, request: Request, tokens: int) -> bool:
+        # What a peer asked for, under a negative id, is not passed on: two might ask each other.
+        own = request.id >= 0 and not request.adapter
+        return own and tokens >= self._settings.min_tokens and self._prefill.ready
+
+    def holds(self, name: Name) -> bool:
+        return True
+
+    def fetch(self, request: Request, blocks: list[Block]) -> Transfer:
+        names, salt, prompt = [block.name for block in blocks], request.cache_salt, request.prompt
+        call = Prefill(
+            self._settings.timeout, salt, [*request.media], prompt, request.priority, names
+        )
+        topic = salt.encode() + array("i", prompt[:PREFIX_TOKENS]).tobytes()
+        read = partial(self._read_blocks, dict(blocks))
+        return self._begin(self._prefill, topic, len(prompt), call, read)
+
+    def encodes(self, request: Request, item: Media) -> bool:
+        return self._encode.ready and not self._runner.encodings.has((request.cache_salt, item.key))
+
+    def encode(self, request: Request, items: list[Media]) -> Transfer:
+        items = [*{item.key: item for item in items}.values()]
+        call = Encode(self._settings.timeout, request.cache_salt, items)
+        cost = sum(item.cost for item in items)
+        return self._begin(self._encode, items[0].key, cost, call, partial(self._read_items, call))
+
+    def _begin(
+        self,
+        pool: Pool,
+        topic: bytes,
+        tokens: int,
+        call: Prefill | Encode,
+        read: Callable[[Link, Transfer], None],
+    ) -> Transfer:
+        peer, errand = pool.take(topic, tokens), Errand()
+
+        def run() -> None:
+            try:
+                self._call(peer, call, read, errand)
+            finally:
+                pool.give_back(peer, tokens)
+
+        errand.work = self._callers.submit(run)
+        return errand
+
+    def _call(
+        self,
+        peer: Peer,
+        call: Prefill | Encode,
+        read: Callable[[Link, Transfer], None],
+        errand: Errand,
+    ) -> None:
+        patience = min(GREETING_SECONDS, call.seconds)
+        try:
+            address = split_address(peer.address)
+            with Link(socket.create_connection(address, patience), Answer) as link:
+                errand.link = link
+                if errand.cancelled:
+                    return
+                link.limit(patience)
+                self._introduce(link)
+                link.limit(call.seconds)
+                link.send(call)
+                read(link, errand)
+        except (LinkError, OSError, UnicodeError) as error:
+            if errand.cancelled:
+                return
+            errand.failed = True
+            if not isinstance(error, DeclinedError):
+                peer.resting_until = time.monotonic() + REST_SECONDS
+            job = type(call).__name__
+            logger.warning("%s at %s failed, so it is done here: %s", job, peer.address, error)
+
+    def _read_blocks(self, wanted: dict[Name, int], link: Link, transfer: Transfer) -> None:
+        while wanted:
+            answer = link.receive()
+            if not isinstance(answer, Computed):
+                raise _unexpected(answer)
+            try:
+                run = [Block(name, wanted.pop(name)) for name in answer.names]
+            except KeyError:
+                raise LinkError("it sent a block that was not asked for") from None
+            self._frames.receive(link, run)
+            transfer.arrived += run
+
+    def _read_items(self, call: Encode, link: Link, transfer: Transfer) -> None:
+        model = self._runner.model
+        for item in call.media:
+            if not isinstance(answer := link.receive(), Encoded):
+                raise _unexpected(answer)
+            levels, odd = divmod(answer.width, model.module.hidden_size)
+            if odd or levels > MOST_LEVELS:
+                raise LinkError(f"it sent an encoding that is {answer.width} wide")
+            encoding = torch.empty(item.stop - item.start, answer.width, dtype=model.dtype)
+            link.read_payload(raw(encoding))
+            self._runner.encodings.received[call.cache_salt, item.key] = encoding
+            transfer.encodings.append(encoding)
+
+
+def _unexpected(answer: Answer) -> LinkError:
+    if isinstance(answer, End):
+        return DeclinedError(answer.refusal or "it ended before it had sent everything")
+    return LinkError(f"it answered with {type(answer).__name__}")

@@ -1,0 +1,211 @@
+"""A producer's connector: it listens for peers, and prefills and encodes for them.
+
+Each call has a thread, which does all that may wait. The engine's thread takes calls up in
+`attend`, and hands each what there is to send.
+"""
+
+import logging
+import socket
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from itertools import count
+from queue import Empty, SimpleQueue
+from typing import NamedTuple
+
+from msgspec.structs import replace
+from torch import Tensor
+
+from headrace.config.transfer import KVTransfer
+from headrace.engine.transfer.frames import Frames, raw
+from headrace.engine.transfer.identity import introduce
+from headrace.engine.transfer.link import Link, LinkError
+from headrace.engine.transfer.messages import Encode, Encoded, End, Prefill, Question
+from headrace.errors import StartupError
+from headrace.protocol.request import Request, Update
+from headrace.protocol.transfer import Block, Connector, Transfer
+from headrace.runner.runner import Runner
+from headrace.scheduling.scheduler import Scheduler
+
+logger = logging.getLogger(__name__)
+
+MOST_CALLS = 512  # at once; later ones wait to be accepted
+GREETING_SECONDS = 3.0
+CALL_SECONDS = 60.0  # for the call itself to cross, pictures and all
+WATCH_SECONDS = 0.25  # between looks at whether a caller that is kept waiting has left
+
+
+class Parcel(NamedTuple):
+    blocks: list[Block]
+    transfer: Transfer
+
+
+class Job:
+    def __init__(self, request_id: int, call: Prefill | Encode) -> None:
+        self.id, self.call = request_id, call
+        self.wanted = set(call.wanted if isinstance(call, Prefill) else ())
+        self.unencoded = deque(call.media if isinstance(call, Encode) else ())
+        self.outbox = SimpleQueue[Parcel | Callable[[], list[Tensor]] | End]()
+
+
+class Service(Connector):
+    """Its requests have negative ids. `wake` is called, on another thread, when there is news."""
+
+    def __init__(
+        self,
+        settings: KVTransfer,
+        secret: bytes,
+        identity: dict[str, str],
+        runner: Runner,
+        wake: Callable[[], None],
+    ) -> None:
+        assert runner.blocks
+        self._runner, self._wake, self._frames = runner, wake, Frames(runner.blocks)
+        self._download = runner.blocks.platform.download
+        self._introduce = partial(introduce, secret=secret, identity=identity, calling=False)
+        self._news = SimpleQueue[Job]()  # each comes twice: when it begins, and when it is over
+        self._jobs: dict[int, Job] = {}
+        self._encoding: deque[Job] = deque()
+        self._ids, self._room = count(-1, -1), threading.Semaphore(MOST_CALLS)
+        host, port = settings.kv_ip, settings.kv_port
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        try:
+            self.listener = socket.create_server((host, port), family=family, backlog=MOST_CALLS)
+        except (OSError, TypeError) as error:
+            raise StartupError(
+                f"kv_transfer_config: cannot listen on {host}:{port} ({error}). "
+                "Change kv_ip or kv_port."
+            ) from None
+        threading.Thread(target=self._accept, name="peer-listener", daemon=True).start()
+        logger.info("Listening for peers on %s:%d", *self.listener.getsockname()[:2])
+
+    @property
+    def active(self) -> bool:
+        return bool(self._encoding) or not self._news.empty()
+
+    def attend(self, scheduler: Scheduler) -> None:
+        """Before each step. It encodes one item at most, so that steps go on."""
+        while not self._news.empty():
+            if (job := self._news.get()).id in self._jobs:
+                self._close(job, scheduler)
+            else:
+                self._open(job, scheduler)
+        if self._encoding:
+            job = self._encoding[0]
+            encoding = self._runner.encodings.one(job.call.cache_salt, job.unencoded.popleft())
+            if isinstance(encoding, str):
+                job.outbox.put(End(encoding))
+                job.unencoded.clear()
+            else:
+                job.outbox.put(self._download([encoding]))
+            if not job.unencoded:
+                self._encoding.popleft()
+
+    def follow(self, updates: list[Update]) -> list[Update]:
+        """Returns those that are for the front end."""
+        for update in updates:
+            if update.finish and (job := self._jobs.get(update.id)):
+                job.outbox.put(End(update.error))
+        return [update for update in updates if update.id >= 0]
+
+    def keep(self, request: Request, blocks: list[Block]) -> Transfer | None:
+        job = self._jobs.get(request.id)
+        if not job or not (wanted := [block for block in blocks if block.name in job.wanted]):
+            return None
+        job.wanted.difference_update(block.name for block in wanted)
+        job.outbox.put(parcel := Parcel(wanted, Transfer()))
+        return parcel.transfer
+
+    def _open(self, job: Job, scheduler: Scheduler) -> None:
+        self._jobs[job.id] = job
+        if isinstance(call := job.call, Encode):
+            self._encoding.append(job)
+            return
+        request = Request(job.id, call.prompt, 1, priority=call.priority)
+        scheduler.add(replace(request, cache_salt=call.cache_salt, media=tuple(call.media)))
+
+    def _close(self, job: Job, scheduler: Scheduler) -> None:
+        del self._jobs[job.id]
+        scheduler.abort(job.id)
+        if job in self._encoding:
+            self._encoding.remove(job)
+        while not job.outbox.empty():
+            if isinstance(unsent := job.outbox.get(), Parcel):
+                unsent.transfer.work.set_result(None)
+
+    def _accept(self) -> None:
+        while self._room.acquire() and self.listener.fileno() >= 0:
+            try:
+                connection, address = self.listener.accept()
+                answer = partial(self._answer, connection, address[0])
+                threading.Thread(target=answer, name="peer-call", daemon=True).start()
+            except (OSError, RuntimeError):  # out of descriptors or threads, for now
+                self._room.release()
+                time.sleep(WATCH_SECONDS)
+
+    def _answer(self, connection: socket.socket, host: str) -> None:
+        level = logging.WARNING
+        try:
+            with connection, Link(connection, Question) as link:
+                link.limit(GREETING_SECONDS)
+                self._introduce(link)
+                level = logging.INFO  # a caller leaves whenever its own client does
+                link.limit(CALL_SECONDS)
+                if not isinstance(call := link.receive(), Prefill | Encode):
+                    raise LinkError("it asked for nothing")
+                link.limit(call.seconds)
+                if refusal := self._refusal(call):
+                    link.send(End(refusal))
+                else:
+                    self._serve(link, Job(next(self._ids), call))
+        except (LinkError, OSError) as error:
+            logger.log(level, "A call from %s ended early: %s", host, error)
+        finally:
+            self._room.release()
+
+    def _serve(self, link: Link, job: Job) -> None:
+        self._tell(job)
+        try:
+            left = len(job.call.wanted if isinstance(job.call, Prefill) else job.call.media)
+            while left:
+                try:
+                    ready = job.outbox.get(timeout=WATCH_SECONDS)
+                except Empty:
+                    link.check_open()
+                    continue
+                if isinstance(ready, End):
+                    link.send(ready)
+                    break
+                if isinstance(ready, Parcel):
+                    try:
+                        self._frames.send(link, ready.blocks)
+                    finally:
+                        ready.transfer.work.set_result(None)
+                    left -= len(ready.blocks)
+                else:
+                    encoding = ready()[0].contiguous()
+                    link.send(Encoded(encoding.shape[1]), raw(encoding))
+                    left -= 1
+        finally:
+            self._tell(job)
+
+    def _tell(self, job: Job) -> None:
+        self._news.put(job)
+        self._wake()
+
+    def _refusal(self, call: Prefill | Encode) -> str | None:
+        """The caller's front end has checked the request, but against limits of its own."""
+        capacity, model = self._runner.capacity, self._runner.model.module
+        if isinstance(call, Encode):
+            return None if call.media and model.takes_images else "it has no picture to encode"
+        if not 0 < len(call.prompt) < capacity.max_model_len:
+            return f"its max_model_len of {capacity.max_model_len} does not fit the prompt"
+        if not 0 <= min(call.prompt) <= max(call.prompt) < model.vocab_size:
+            return "a token is not in its vocabulary"
+        if not all(0 <= item.start <= item.stop <= len(call.prompt) for item in call.media):
+            return "a picture is not within the prompt"
+        if any(i.whole and i.stop - i.start > capacity.max_num_batched_tokens for i in call.media):
+            return "its max_num_batched_tokens does not fit a picture"
+        return None
