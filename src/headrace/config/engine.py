@@ -109,6 +109,8 @@ class EngineConfig:
     """The size of the KV cache. Default: what the memory plan leaves."""
     kv_offloading_size: Annotated[float, Meta(gt=0, le=2**20)] | None = None
     """GiB of host memory that keep prefixes after the device has evicted them. Default: none."""
+    kv_transfer_config: dict[str, Any] = field(default_factory=dict)
+    """A JSON object with a kv_role, to prefill and encode for other servers or have them do it."""
     block_size: Literal[4, 8, 16, 32, 64, 128, 256] | None = None
     """Tokens in one KV page. Default: chosen for the device."""
 

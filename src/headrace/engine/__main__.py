@@ -36,7 +36,7 @@ def serve(channel: Channel[Command, Report], inbox: SimpleQueue[Command | Failed
     assert isinstance(start, Start)
     configure_logging(start.config.log_level)
     profile = Profile(start.config.profiler_config) if start.config.profiler_config else None
-    engine = Engine(start.config, Path(start.folder), alarm=inbox.put)
+    engine = Engine(start.config, Path(start.folder), inbox.put, partial(inbox.put, Abort([])))
     step = partial(profile.step, engine) if profile else engine.step
     channel.send(Ready(engine.capacity, engine.vocab_size, engine.takes_images, engine.adaptable))
     gc.freeze()  # or each full collection would walk all of torch while the device waits
@@ -46,7 +46,8 @@ def serve(channel: Channel[Command, Report], inbox: SimpleQueue[Command | Failed
     while True:
         updates = step()
         load = engine.load
-        if updates or load != reported:
+        # Peers may keep an engine busy while its own front end does not read.
+        if updates or (load != reported and (not engine.service or channel.writable)):
             channel.send(Progress(updates, load))
             reported = load
         wait = engine.idle

@@ -33,6 +33,13 @@ class Channel(Generic[Incoming, Outgoing]):
         self._decoder = msgspec.msgpack.Decoder(incoming)
         self._buffer = bytearray()
 
+    @property
+    def writable(self) -> bool:
+        """Whether a short message could be sent without waiting."""
+        poller = select.poll()
+        poller.register(self.connection, select.POLLOUT)
+        return bool(poller.poll(0))
+
     def send(self, message: Outgoing) -> None:
         self.write(frame(message))
 

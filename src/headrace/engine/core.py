@@ -16,6 +16,7 @@ from headrace.config.transfer import check_transfer
 from headrace.engine.grammar.constraints import Constraints
 from headrace.engine.loading import load_runner
 from headrace.engine.transfer.connectors import connect
+from headrace.engine.transfer.service import Service
 from headrace.protocol.messages import Failed, Load, Vocabulary
 from headrace.protocol.request import Request, Update
 from headrace.runner.finisher import PendingStep
@@ -33,9 +34,16 @@ class Engine:
     """Joins a scheduler to a runner. `add` takes requests, and `step` moves them along."""
 
     def __init__(
-        self, config: EngineConfig, folder: Path, alarm: Callable[[Failed], None] | None = None
+        self,
+        config: EngineConfig,
+        folder: Path,
+        alarm: Callable[[Failed], None] | None = None,
+        wake: Callable[[], None] = lambda: None,
     ) -> None:
-        """`alarm` is called, on another thread, if a rank of a split model fails."""
+        """`alarm` is called, on another thread, if a rank of a split model fails.
+
+        `wake` is called there if a peer brings work, so that the engine may no longer be idle.
+        """
         started = time.perf_counter()
         check_speculation(config)
         check_transfer(config)
@@ -56,8 +64,9 @@ class Engine:
         self.adaptable = loaded.ready.adaptable
         if config.enable_lora:
             self.scheduler.places = Places(config.max_loras, self._runner.read_adapter)
+        self.service: Service | None = None
         if isinstance(self._runner, Runner) and self._runner.blocks:
-            self.scheduler.connect(connect(config, self._runner))
+            self.service = connect(config, folder, self._runner, self.scheduler, wake)
 
         overlap = loaded.runs_ahead if config.async_scheduling is None else config.async_scheduling
         self._depth = self._stages + overlap
@@ -68,6 +77,8 @@ class Engine:
 
     @property
     def idle(self) -> bool:
+        if self.service and self.service.active:
+            return False
         return self.scheduler.idle and not (self._constraints and self._constraints.active)
 
     @property
@@ -97,6 +108,12 @@ class Engine:
     @torch.inference_mode()
     def step(self) -> list[Update]:
         """Launch one more step if there is work, then confirm the oldest if it is time to."""
+        if not self.service:
+            return self._step()
+        self.service.attend(self.scheduler)
+        return self.service.follow(self._step())
+
+    def _step(self) -> list[Update]:
         if self._constraints and self._constraints.active:
             return self._constrained_step(self._constraints)
         if plan := self.scheduler.plan():

@@ -68,7 +68,7 @@ class Runner:
         self._adapters = Adapters(config, platform, model, rows) if model.lora else None
         forward = partial(AdaptedForward, self._adapters) if self._adapters else partial(Forward)
         self._forward = forward(platform, graphed, self._state.tables, bool(speculating), keeps_all)
-        self._encodings = Encodings(self._model, tokens)
+        self.encodings = Encodings(platform, self._model, tokens)
         self._requests: dict[int, Request] = {}  # by slot, those with media
         self._serving = False  # until then, steps are made up
         self._planned = False  # until memory is, a fault belongs to no request
@@ -81,6 +81,7 @@ class Runner:
         else:
             self._finisher = (Pooler if self._model.pools else Drawer)(*parts, graphed)
 
+        self.model = model
         self.blocks: Blocks | None = None
         if transfer_setting(config):
             page_bytes = platform.page_size * layout.elements_per_token * cache_format[1].itemsize
@@ -92,7 +93,7 @@ class Runner:
 
         def rehearse() -> None:
             allocate(1, *cache_format)
-            held = self._encodings.rehearse()
+            held = self.encodings.rehearse()
             sample = self.launch(worst_step(config, model, rows, tokens))
             sample(worst_masks(rows, model.module.vocab_size))()
             for plan in self._finisher.trials(worst=True):
@@ -147,7 +148,7 @@ class Runner:
         failures = self._admit(plan.admissions) if plan.admissions else {}  # by slot
         if self._adapters and self._serving:
             failures |= self._adapters.apply(plan)
-        media = self._encodings.rows(plan, self._requests, failures) if self._requests else []
+        media = self.encodings.rows(plan, self._requests, failures) if self._requests else []
 
         for copy, (running, saved) in product(plan.restores, self._recurrent):
             running[:, copy.slot] = saved[:, copy.saved]

@@ -4,6 +4,7 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from importlib.util import find_spec
+from mmap import PAGESIZE
 from typing import Any
 
 import numpy.typing as npt
@@ -79,12 +80,13 @@ class GpuPlatform(AcceleratorPlatform):
         return wait
 
     def host_memory(self, size: int) -> Tensor:
-        # torch's own pinned memory comes in powers of two.
-        memory, runtime = super().host_memory(size), torch.cuda.cudart()
-        if size and (error := int(runtime.cudaHostRegister(memory.data_ptr(), size, 0))):
+        # torch's own pinned memory comes in powers of two. Ours shares no page with anything.
+        spread, runtime = super().host_memory(size + 2 * PAGESIZE), torch.cuda.cudart()
+        first = -spread.data_ptr() % PAGESIZE
+        memory, address = spread[first : first + size], spread.data_ptr() + first
+        if error := int(runtime.cudaHostRegister(address, (size // PAGESIZE + 1) * PAGESIZE, 0)):
             raise StartupError(f"{size} bytes of host memory could not be pinned (error {error}).")
-        if size:
-            weakref.finalize(memory, runtime.cudaHostUnregister, memory.data_ptr()).atexit = False
+        weakref.finalize(memory, _unpin, spread, address).atexit = False
         return memory
 
     def side_queue(self) -> Callable[[], AbstractContextManager[object]]:
@@ -108,3 +110,8 @@ class GpuPlatform(AcceleratorPlatform):
         finally:
             graph.capture_end()
         return graph.replay
+
+
+def _unpin(memory: Tensor, address: int) -> None:
+    """`memory` is kept from being freed until now."""
+    torch.cuda.cudart().cudaHostUnregister(address)
