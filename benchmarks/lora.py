@@ -79,11 +79,14 @@ def throughput(args: argparse.Namespace) -> None:
 
         count = 2 * args.adapters
         warm_up = workloads.Workload([[100 + i] * 200 for i in range(count)], [16] * count, 0.6)
-        figures = {"shape": args.shape, "loading_s": run(warm_up, [None, *adapters])}
+        loading = run(warm_up, [None, *adapters])
+        print(f"The adapters' first requests took {loading} s", flush=True)
         for name in args.workloads:
-            adapted, base = run(workloads.build(name), adapters), run(workloads.build(name), [None])
+            adapted = run(workloads.build(name), adapters)
+            print(f"{name} took {adapted} s with adapters", flush=True)
+            base = run(workloads.build(name), [None])
             times = {"base_s": base, "adapted_s": adapted, "share": round(base / adapted, 3)}
-            print("RESULT", json.dumps(figures | {"workload": name} | times), flush=True)
+            print("RESULT", json.dumps({"shape": args.shape, "workload": name} | times), flush=True)
 
 
 def sweep(args: argparse.Namespace) -> None:

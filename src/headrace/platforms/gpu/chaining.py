@@ -27,13 +27,3 @@ def await_inputs_as_fence(CHAINED: tl.constexpr) -> None:
     if CHAINED:
         tl.extra.cuda.gdc_wait()
         tl.extra.cuda.gdc_launch_dependents()
-
-
-@triton.jit
-def fetch_ahead(start: tl.tensor, BYTES: tl.constexpr) -> None:
-    """Have the L2 cache fetch a run of memory, aligned to 16 bytes. For chips that chain."""
-    tl.inline_asm_elementwise(
-        "{ .reg .pred first; mov.u32 $0, %tid.x; setp.eq.u32 first, $0, 0;"
-        "@first cp.async.bulk.prefetch.L2.global [$1], $2; }",
-        "=r,l,r", [start.to(tl.int64), tl.full([], BYTES, tl.int32)], tl.int32, False, 1,
-    )  # fmt: skip

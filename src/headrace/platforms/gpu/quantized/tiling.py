@@ -12,6 +12,7 @@ from headrace.platforms.gpu.experts.tiling import Tile
 
 UNPACKED_TOKENS = 640  # above this, unpacking a matrix costs less than the vendor's product saves
 VENDOR_FP8_TOKENS = 16  # above this, FP8 with one scale to a row goes to the vendor's library
+FIXED_CHIP = (6, 1)  # the first of NVIDIA's with integer dot products
 
 # For few, some and many tokens.
 DECODING = Tile(16, 128, 128, 4, 4), Tile(64, 128, 128, 4, 3), Tile(128, 128, 64, 4, 4)
@@ -20,8 +21,6 @@ FLOAT32 = Tile(16, 64, 32, 4, 2)  # multiplied without tensor cores, in register
 
 PROGRAMS = {16: 4, 64: 2, 128: 2}  # that a processor needs to be busy, by a tile's tokens
 MANY_PROGRAMS = 16  # to a processor
-AHEAD = False
-FIXED_CHIP = (6, 1)  # from which NVIDIA's have integer dot products
 MOST_SPLITS, SHORTEST_SPLIT = 8, 512
 
 
@@ -46,9 +45,9 @@ def choose_span(x: Tensor, outputs: int, tile: Tile) -> int:
     return triton.cdiv(inputs, splits * tile.depth) * tile.depth
 
 
-def choose_threads(x: Tensor, units: int, programs: int) -> int:
+def choose_threads(x: Tensor, units: int, programs: int, fixed: bool) -> int:
     """For one token. Where programs are many, fewer threads spend less on adding up their sums."""
-    many = programs >= MANY_PROGRAMS * tiling.device_size(x.device).processors
+    many = not fixed and programs >= MANY_PROGRAMS * tiling.device_size(x.device).processors
     return min(max(triton.next_power_of_2(units), 32), 64 if many else 128)
 
 

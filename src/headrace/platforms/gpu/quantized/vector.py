@@ -2,7 +2,8 @@
 
 At four bits a weight, memory leaves time for under five instructions on each. So a code is only
 masked, and multiplied as the subnormal float that it then is; zeros and scales apply to sums. A
-thread takes 16 bytes of each of eight rows, which share its work on the inputs.
+thread takes 16 bytes of each of eight rows, which share its work on the inputs. Where it applies,
+`fixed` does the same sums in a quarter fewer instructions.
 """
 
 import triton
@@ -10,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from headrace.ops.experts import Gating
-from headrace.platforms.gpu.chaining import await_inputs, chain, fetch_ahead
+from headrace.platforms.gpu.chaining import await_inputs, chain
 from headrace.platforms.gpu.experts.product import activate, below
 from headrace.platforms.gpu.quantized import packing, tiling
 from headrace.platforms.gpu.quantized.decoding import (
@@ -161,7 +162,6 @@ def quantized_vector_kernel(
     GATING: tl.constexpr,
     UNITS: tl.constexpr,
     FIXED: tl.constexpr,
-    AHEAD: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
     """A program takes ROWS of each half of the outputs, which under a GATING are gates and ups.
@@ -182,12 +182,6 @@ def quantized_vector_kernel(
             return
     firsts = _read(W, F, expert, first, real, 0, UNITS, OUTPUTS, INPUTS)
     seconds = _read(W, F, expert, second, also, 0, UNITS, OUTPUTS, INPUTS)
-    if AHEAD and UNITS * _taken(F) < INPUTS and OUTPUTS % (2 * ROWS) == 0:
-        WIDTH: tl.constexpr = (INPUTS + RUN - 1) // RUN * (RUN if F.low == 8 else F.low)
-        BYTES: tl.constexpr = ROWS * WIDTH * (1 if F.low == 8 else 4)
-        start = W.low + (expert * OUTPUTS + tl.program_id(0) * ROWS).to(tl.int64) * WIDTH
-        fetch_ahead(start, BYTES)
-        fetch_ahead(start + HALF * WIDTH, BYTES)
     if experts is None:  # weights never change, so those were read beside earlier kernels
         await_inputs(CHAINED)
 
@@ -226,10 +220,11 @@ def project(
     count, outputs = 1 if experts is None else experts.numel(), matrix.outputs
     result = x.new_empty(count, outputs // 2 if gating else outputs)
     programs = triton.cdiv(outputs, 2 * ROWS.value)
-    units = tiling.choose_threads(x, inputs // _taken(form), programs * count)
+    fixed = _in_integers(x, form)
+    units = tiling.choose_threads(x, inputs // _taken(form), programs * count, fixed)
     quantized_vector_kernel[(programs, count)](
         x, tensors, result, experts, form, len(tensors.low), outputs, inputs,
-        inputs * (len(x) > 1), gating, units, _in_integers(x, form), tiling.AHEAD and chained,
+        inputs * (len(x) > 1), gating, units, fixed,
         num_warps=units // 32, **chain(chained),
     )  # fmt: skip
     return result
