@@ -18,14 +18,14 @@ BULKY = Submit([], {b"key": {"pixels": Array("u1", (2**23,), bytes(2**23))}})
 def ends(monkeypatch):
     ours, theirs = socket.socketpair()
     with ours, theirs:
-        for end in ours, theirs:
-            end.settimeout(30)  # so that a write on the caller's thread fails the test
+        theirs.settimeout(30)
         monkeypatch.setattr(client_module, "Child", lambda *_, **__: Mock(connection=ours))
         yield EngineClient(), Channel(theirs, Command)
 
 
-def test_media_do_not_hold_up_the_caller_and_nothing_overtakes_them(ends):
-    (client, engine), commands, received = ends, [Abort([1]), BULKY, Abort([2]), BULKY], []
+@pytest.mark.parametrize("large", [BULKY, Abort(list(range(10**6)))], ids=["media", "long"])
+def test_an_engine_that_reads_nothing_holds_up_no_caller_and_order_is_kept(ends, large):
+    (client, engine), commands, received = ends, [Abort([1]), large, Abort([2]), large], []
     for command in commands:
         client.send(command)  # nothing reads yet
     while len(received) < len(commands):
@@ -35,7 +35,7 @@ def test_media_do_not_hold_up_the_caller_and_nothing_overtakes_them(ends):
 
 def test_a_write_that_fails_ends_the_engine_so_that_no_request_waits_for_ever(ends):
     client, _ = ends
-    client._channel.send = Mock(side_effect=MemoryError)
+    client._channel.write = Mock(side_effect=MemoryError)
     client.send(BULKY)
     client._backlog.result()
     client._child.process.terminate.assert_called_once()

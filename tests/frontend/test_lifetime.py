@@ -84,7 +84,7 @@ def test_a_request_with_nan_logits_fails_alone_and_close_ends_the_process(poison
         assert [answer.finish_reason for answer in bad.outputs] == ["error"]
         assert beside.outputs == after.outputs == expected.outputs
         assert expected.outputs[0].finish_reason == "length"
-        pid = llm._dispatcher.engine.pid
+        pid = llm._dispatcher.engine.replicas[0].engine.pid
     assert not psutil.pid_exists(pid)
     llm.close()
     with pytest.raises(EngineError, match="closed"):
@@ -99,7 +99,7 @@ def test_streams_fail_clearly_for_nan_and_for_a_killed_engine(poisoned):
             params = SamplingParams(max_tokens=None, n=500, logit_bias={POISON: -100, 2: -100})
             stream = llm.generate([5], params)
             await anext(stream)
-            os.kill(llm._streams.dispatcher.engine.pid, signal.SIGKILL)
+            os.kill(llm._streams.dispatcher.engine.replicas[0].engine.pid, signal.SIGKILL)
             for request in (stream, llm.generate([5])):
                 with pytest.raises(EngineError, match=r"signal.*memory"):
                     async for _ in request:
@@ -123,7 +123,7 @@ def test_a_benchmark_needs_only_a_config_and_a_killed_engine_fails_it(model_fold
     assert [len(output.outputs[0].token_ids) for output in outputs] == [9, 1]
     assert llm.generate([5])[0].outputs[0].text == ""
 
-    os.kill(llm._dispatcher.engine.pid, signal.SIGKILL)
+    os.kill(llm._dispatcher.engine.replicas[0].engine.pid, signal.SIGKILL)
     with pytest.raises(EngineError, match="signal"):
         llm.generate(prompts, params)
 
@@ -132,7 +132,7 @@ def test_dropping_the_model_ends_the_process_while_its_loop_runs_on(model_folder
     async def main():
         llm = AsyncLLM(model_folder, **SMALL_ENGINE)
         async for _ in llm.generate("the"):
-            pid = llm._streams.dispatcher.engine.pid
+            pid = llm._streams.dispatcher.engine.replicas[0].engine.pid
         del llm
         gc.collect()
         assert not psutil.pid_exists(pid)

@@ -9,11 +9,13 @@ The script is not held to a request's grammar. The `scripted` fixture shares one
 """
 
 import json
+import os
 import select
 import socket
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from unittest.mock import patch
@@ -108,12 +110,18 @@ def scripted(tmp_path_factory):
 class ScriptedEngine(EngineClient):
     """Speaks the engine's protocol from a thread."""
 
+    pid, gone = os.getpid(), True
+
     def __init__(self):
         ours, theirs = socket.socketpair()
         self._channel, self._far_end = Channel(ours, Report), Channel(theirs, Command)
         self._child, self.failure = ours, None  # all that is asked of a child is `close`
+        self._writer = ThreadPoolExecutor(1)
 
-    def load(self, config, folder):
+    def kill(self, reason):
+        self.failure = self.failure or reason
+
+    def load(self, config, folder, replica):
         self._folder = folder
         self._tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
         context = config.max_model_len or CONTEXT
@@ -123,7 +131,10 @@ class ScriptedEngine(EngineClient):
 
     def _serve(self):
         with suppress(EOFError, ConnectionError):
-            while select.select([self._far_end.connection], [], []):
+            while True:
+                if not select.select([self._far_end.connection], [], [], 1)[0]:
+                    self._far_end.send(Progress([], Load()))
+                    continue
                 for command in self._far_end.receive():
                     for request in command.requests if isinstance(command, Submit) else ():
                         self._answer(request)

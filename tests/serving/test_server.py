@@ -1,6 +1,5 @@
 import asyncio
 import json
-import signal
 import socket
 import subprocess
 import sys
@@ -8,20 +7,19 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import httpx
-import openai
 import psutil
 import pytest
 
 from headrace.config.server import ServerConfig
 from headrace.serving.app import build_app
-from tests.serving.fixtures import HEADRACE, KEY, NAME, PATIENCE, headrace, serving, wait_for
+from tests.serving.fixtures import HEADRACE, KEY, NAME, PATIENCE, headrace, wait_for
 
 ENDLESS = {"prompt": [[1, 2], [3]], "n": 2, "max_tokens": 90_000}
 
 
 def app_without_engine(failure=None):
     gate = SimpleNamespace(takes_images=False)
-    dispatcher = SimpleNamespace(engine=SimpleNamespace(failure=failure), gate=gate)
+    dispatcher = SimpleNamespace(engine=SimpleNamespace(failure=failure, outage=failure), gate=gate)
     config = ServerConfig(served_model_name=(NAME,))
     return build_app(config, SimpleNamespace(dispatcher=dispatcher))
 
@@ -83,16 +81,17 @@ def test_metrics_count_what_was_served(toy_server):
     assert toy_server.metric("request_success_total", finished_reason="length") == ended + 2
 
 
-def test_the_key_guards_every_route_but_health(toy_server):
+def test_the_key_guards_every_route_but_the_probes(toy_server):
     paths = app_without_engine().openapi()["paths"]
     routes = {(method, path) for path, methods in paths.items() for method in methods}
     documented = (Path(__file__).parents[2] / "docs/server.md").read_text()
     assert all(f"`{method.upper()} {path}`" in documented for method, path in routes)
-    guarded = routes - {("get", "/health")} | {("get", "/not-yet-a-route"), ("get", "/health/x")}
+    guarded = routes - {("get", "/health"), ("get", "/ready")}
+    guarded |= {("get", "/not-yet-a-route"), ("get", "/health/x")}
     assert ("get", "/metrics") in guarded and ("post", "/v1/completions") in guarded
 
     with httpx.Client(base_url=toy_server.url, trust_env=False) as stranger:
-        assert stranger.get("/health").status_code == 200
+        assert stranger.get("/health").status_code == stranger.get("/ready").status_code == 200
         for value in ("", "Bearer", f"Bearer {KEY}x", f"Bearer {KEY[:-1]}", KEY, b"Bearer \xff"):
             headers = {"authorization": value} if value else {}
             for method, path in guarded:
@@ -115,35 +114,10 @@ def test_a_dead_engine_is_a_503():
         transport = httpx.ASGITransport(app_without_engine("It died."))
         async with httpx.AsyncClient(transport=transport, base_url="http://test") as client:
             streamed = await client.post("/v1/completions", json={"prompt": "a", "stream": True})
-            return streamed, await client.get("/health")
+            return streamed, await client.get("/health"), await client.get("/ready")
 
     for reply in asyncio.run(ask()):
         assert (reply.status_code, reply.json()["error"]["message"]) == (503, "It died.")
-
-
-def test_the_server_exits_with_the_message_of_an_engine_that_dies(tmp_path, toy_model):
-    with serving(tmp_path, *toy_model) as server:
-        stream = server.sdk.completions.create(model=NAME, stream=True, **ENDLESS)
-        next(stream)
-        (engine,) = psutil.Process(server.process.pid).children()
-        engine.kill()
-        with pytest.raises(openai.APIError, match="ended by a signal"):
-            list(stream)
-        assert server.process.wait(PATIENCE) == 1
-        assert "error: The engine process was ended by a signal" in server.log
-
-
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_ends_open_streams_and_leaves_no_process(tmp_path, toy_model, number):
-    with serving(tmp_path, *toy_model) as server:
-        stream = server.sdk.completions.create(model=NAME, stream=True, **ENDLESS)
-        next(stream)
-        (engine,) = psutil.Process(server.process.pid).children()
-        server.process.send_signal(number)
-        with pytest.raises(openai.APIError, match="closed"):
-            list(stream)
-        assert server.process.wait(PATIENCE) == 0
-        assert not engine.is_running()
 
 
 def test_a_signal_during_the_load_leaves_no_process(toy_model):

@@ -1,18 +1,18 @@
 """The front end's handle on an engine process."""
 
 import logging
+import socket
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
 from headrace.config.engine import EngineConfig
-from headrace.engine.channel import Channel
+from headrace.engine.channel import Channel, frame
 from headrace.engine.child import ENVIRONMENT, Child, describe_exit
 from headrace.errors import EngineError, StartupError
 from headrace.protocol.messages import (
     Command,
     Failed,
-    Progress,
     Ready,
     Report,
     Start,
@@ -22,6 +22,9 @@ from headrace.protocol.messages import (
 
 logger = logging.getLogger(__name__)
 
+CLOSED = "The engine has been closed."
+INTERRUPTED = "The engine was interrupted in the middle of a message. Start a new one."
+
 
 class EngineClient:
     """Starts the process at once, so that it imports torch while the caller does other work.
@@ -30,6 +33,7 @@ class EngineClient:
     """
 
     _backlog: Future[None] | None = None  # the last command that was left to the writer
+    _interrupted = False
 
     def __init__(self) -> None:
         self._child = Child("headrace.engine", default_environment=ENVIRONMENT)
@@ -42,21 +46,23 @@ class EngineClient:
     def pid(self) -> int:
         return self._child.process.pid
 
+    @property
+    def gone(self) -> bool:
+        return not self._child.alive
+
     def fileno(self) -> int:
         """Readable when `receive` would not block."""
         return self._channel.connection.fileno()
 
-    def load(self, config: EngineConfig, folder: Path) -> None:
-        with suppress(ConnectionError):  # `wait_until_ready` will say why it died
-            self._channel.send(Start(config, str(folder)))
+    def load(self, config: EngineConfig, folder: Path, replica: int = 0) -> None:
+        self.send(Start(config, str(folder), replica))
 
     def learn(self, vocabulary: Vocabulary) -> None:
-        with suppress(ConnectionError):
-            self._channel.send(vocabulary)
+        self.send(vocabulary)
 
     def wait_until_ready(self) -> Ready:
         try:
-            while not (reports := self._receive()):
+            while not (reports := self.receive()):
                 pass
         except EngineError as error:
             raise StartupError(str(error)) from None
@@ -64,44 +70,53 @@ class EngineClient:
         return reports[0]
 
     def send(self, command: Command) -> None:
-        """Media can take long to cross, so a thread writes them, and what must follow them."""
+        """It never waits: a thread writes media, what does not fit at once, and what follows."""
         if self.failure:
             raise EngineError(self.failure)
         bulky = isinstance(command, Submit) and command.inputs
         if bulky or (self._backlog and not self._backlog.done()):
             self._backlog = self._writer.submit(self._write, command)
             return
+        unsent = frame(command)
         try:
-            self._channel.send(command)
+            with suppress(BlockingIOError):
+                unsent = unsent[self._channel.connection.send(unsent, socket.MSG_DONTWAIT) :]
+            if unsent:
+                self._backlog = self._writer.submit(self._write, unsent)
         except ConnectionError:
             pass  # `receive` will say why it died
         except (KeyboardInterrupt, SystemExit, OSError):
-            self.close("The engine was interrupted in the middle of a message. Start a new one.")
+            self._interrupted = True
+            self._child.process.kill()  # `receive` then says that it died
             raise
 
-    def receive(self) -> list[Progress]:
-        return [report for report in self._receive() if isinstance(report, Progress)]
+    def kill(self, reason: str) -> None:
+        """End the process without waiting: one that holds much memory takes seconds to go."""
+        self.failure = self.failure or reason
+        self._child.process.kill()
 
-    def close(self, reason: str = "The engine has been closed.") -> None:
+    def close(self, reason: str = CLOSED) -> None:
         """End the process, which frees the device, and wait until it is gone."""
         self.failure = self.failure or reason
         self._child.close()
 
-    def _write(self, command: Command) -> None:
+    def _write(self, command: Command | bytes) -> None:
         try:
-            self._channel.send(command)
+            self._channel.write(command if isinstance(command, bytes) else frame(command))
         except Exception as error:
             if not (self.failure or isinstance(error, ConnectionError)):
                 logger.exception("A message could not be sent to the engine")
-                self._child.process.terminate()  # `receive` then fails every request
+                self._child.process.terminate()  # `receive` then says that it died
 
-    def _receive(self) -> list[Report]:
+    def receive(self) -> list[Report]:
+        """Raises `EngineError` once the engine has stopped."""
         if self.failure:
             raise EngineError(self.failure)
         try:
             reports = self._channel.receive()
         except EOFError:
-            reports = [Failed(describe_exit("The engine process", self._child.process.wait()))]
+            ending = describe_exit("The engine process", self._child.process.wait())
+            reports = [Failed(INTERRUPTED if self._interrupted else ending)]
         for report in reports:
             if isinstance(report, Failed):
                 self.failure = self.failure or report.message

@@ -1,12 +1,14 @@
-"""An engine process, with the requests that are open on it."""
+"""A model's engines, with the requests that are open on them."""
 
+import logging
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from headrace.config.engine import EngineConfig
 from headrace.config.speculation import check_speculation
 from headrace.engine.client import EngineClient
-from headrace.errors import EngineError, RequestError
+from headrace.engine.fleet.fleet import Fleet
+from headrace.errors import RequestError
 from headrace.frontend.gate import Gate, Job, read_end_tokens
 from headrace.frontend.generation import Generation
 from headrace.frontend.grammar import chosen_backend
@@ -22,20 +24,27 @@ from headrace.models.files import METADATA, TOKENIZER, fetch, read_model_config
 from headrace.models.gguf.source import fetch_model
 from headrace.models.pooling.recipe import read_recipe
 from headrace.models.speech.spec import is_speech
-from headrace.protocol.messages import Abort, Load, Submit, Vocabulary
+from headrace.protocol.messages import Load, Vocabulary
 from headrace.protocol.request import Update
+
+logger = logging.getLogger(__name__)
+
+SERVER_RESTARTS = 5  # elsewhere a caller is there to make a new engine, and needs the device free
 
 
 class Dispatcher:
     """Sends requests and routes their updates. It has no thread: its owner calls `pump`."""
 
-    def __init__(self, config: EngineConfig) -> None:
+    def __init__(self, config: EngineConfig, restarts: int = 0) -> None:
+        """`restarts` holds unless `config` has `max_engine_restarts`."""
         configure_logging(config.log_level)
         self.config = config
         template = chosen_template(config)
         chosen_backend(config)  # a fault in it is better found before the model loads
         check_speculation(config)
-        self.engine = EngineClient()
+        if config.max_engine_restarts is not None:
+            restarts = config.max_engine_restarts
+        self.engine = Fleet(config, restarts, EngineClient)
         try:
             own_tokenizer = not (config.tokenizer or config.skip_tokenizer_init)
             names = METADATA + TOKENIZER * own_tokenizer
@@ -43,7 +52,7 @@ class Dispatcher:
             # Read first, since its errors say more than the tokenizer's would.
             speech = is_speech(read_model_config(folder, config.hf_overrides))
             recipe = read_recipe(config, folder)
-            self.engine.load(config, folder)
+            self.engine.start(folder)
             self.tokenizer = (
                 None if config.skip_tokenizer_init else _load_tokenizer(config, folder, template)
             )
@@ -60,9 +69,12 @@ class Dispatcher:
             raise
         self.capacity, self.vocab_size = ready.capacity, ready.vocab_size
         self.adapters = AdapterGate(config, ready.adaptable)
-        self.load = Load()
         # By engine id, with the index of the answer or the input.
         self._open: dict[int, tuple[Generation | Pooled, int]] = {}
+
+    @property
+    def load(self) -> Load:
+        return self.engine.load
 
     @property
     def pooling(self) -> PoolingGate:
@@ -87,20 +99,13 @@ class Dispatcher:
             generation, index = self._open.pop(request_id)
             if not generation.finished:
                 generation.apply(index, Update(request_id, [], "abort"))
-        if ids and not self.engine.failure:
-            self.engine.send(Abort(ids))
+        self.engine.abort(ids)
 
-    def pump(self) -> None:
-        """Wait for word from the engine and pass it on. If it has died, every request fails."""
-        try:
-            reports = self.engine.receive()
-        except EngineError as error:
-            self._fail_all(str(error))
-            return
-        for report in reports:
-            self.load = report.load
-            for update in report.updates:
-                self._route(update)
+    def pump(self, wait: bool = True) -> None:
+        """Pass on what the engines say. Once all have gone for good, all requests fail."""
+        self._route(self.engine.receive(wait))
+        if self.engine.failure:
+            self._fail_all(self.engine.failure)
 
     def close(self) -> None:
         self.engine.close()
@@ -108,22 +113,33 @@ class Dispatcher:
         self._fail_all(self.engine.failure or "")
 
     def _start(self, runs: Sequence[Generation | Pooled]) -> None:
-        self.engine.send(Submit.pack([request for run in runs for request in run.job.requests]))
+        requests = [request for run in runs for request in run.job.requests]
+        try:
+            refused = self.engine.submit(requests)
+        except BaseException:
+            self.engine.abort(request.id for request in requests)
+            raise
         for run in runs:
             for index, request in enumerate(run.job.requests):
                 self._open[request.id] = run, index
+        self._route(refused)
 
-    def _route(self, update: Update) -> None:
-        if update.id not in self._open:
-            return  # it was aborted while this update was on its way
-        generation, index = self._open[update.id]
-        if not generation.apply(index, update):
-            return
-        del self._open[update.id]
-        if update.finish is None:  # a stop string, of which the engine knows nothing
-            self.engine.send(Abort([update.id]))
-        elif generation.error:
-            self.abort([generation])
+    def _route(self, updates: list[Update]) -> None:
+        for update in updates:
+            if not (found := self._open.get(update.id)):
+                continue  # it was aborted while this update was on its way
+            run, index = found
+            try:
+                if not run.apply(index, update):
+                    continue
+            except Exception as error:  # the updates behind it are other requests'
+                logger.exception("An answer could not be read")
+                run.fail(f"The answer could not be read ({type(error).__name__}). See the log.")
+            del self._open[update.id]
+            if update.finish is None:  # a stop string, of which the engine knows nothing
+                self.engine.abort([update.id])
+            if run.error:
+                self.abort([run])
 
     def _fail_all(self, message: str) -> None:
         while self._open:

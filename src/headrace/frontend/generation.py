@@ -1,7 +1,6 @@
 """Turns the engine's updates for one request into deltas of text, tokens and logprobs."""
 
 from collections.abc import Callable
-from dataclasses import replace
 
 from headrace.frontend.detokenizer import Detokenizer, StopScanner
 from headrace.frontend.gate import Job
@@ -39,7 +38,16 @@ class Generation:
     def take(self) -> RequestOutput:
         """What is new since the last call."""
         deltas = [self._unread.pop(index) for index in sorted(self._unread)]
-        return replace(self._output, outputs=deltas, finished=self.finished)
+        head = self._output  # spelled out, since `replace` would cost each token a microsecond
+        return RequestOutput(
+            head.request_id,
+            head.prompt,
+            head.prompt_token_ids,
+            head.prompt_logprobs,
+            deltas,
+            self.finished,
+            head.num_cached_tokens,
+        )
 
     def apply(self, index: int, update: Update) -> bool:
         """Take in an update of answer `index`. Returns whether that answer has ended."""

@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import contextmanager
 from typing import TypeVar
 
+from headrace.engine.fleet.fleet import CHECK_SECONDS
 from headrace.errors import EngineError, RequestError
 from headrace.frontend.dispatcher import Dispatcher
 from headrace.frontend.gate import Job
@@ -48,8 +49,12 @@ class Streams:
         self._by_name: dict[str, Generation | Pooled] = {}
         self._descriptor = dispatcher.engine.fileno()
 
+    @property
+    def idle(self) -> bool:
+        return not self._by_name
+
     def watch(self) -> None:
-        """Read the engine's reports on the running loop. `open` does this if nothing else has."""
+        """Read the engines' reports on the running loop. `open` does this if nothing else has."""
         loop = asyncio.get_running_loop()
         if loop is not self._loop and not self.dispatcher.engine.failure:
             self._unwatch()
@@ -58,6 +63,7 @@ class Streams:
             pump = weakref.WeakMethod(self._pump)
             loop.add_reader(self._descriptor, lambda: (pump() or _nothing)())
             self._stop_reading = weakref.finalize(self, _remove_reader, loop, self._descriptor)
+            _keep_checking(loop, pump, self._stop_reading)
 
     @contextmanager
     def open(self, name: str, job: Job) -> Iterator[Stream]:
@@ -89,7 +95,7 @@ class Streams:
         self.dispatcher.close()
 
     def _pump(self) -> None:
-        self.dispatcher.pump()
+        self.dispatcher.pump(wait=False)
         if self.dispatcher.engine.failure:
             self._unwatch()
 
@@ -101,6 +107,21 @@ class Streams:
 
 def _nothing() -> None:
     pass
+
+
+def _keep_checking(
+    loop: asyncio.AbstractEventLoop,
+    pump: "weakref.WeakMethod[Callable[[], None]]",
+    watching: "weakref.finalize[..., Streams]",
+) -> None:
+    """An engine that has stalled, or is due to restart, makes nothing readable."""
+
+    def check() -> None:
+        if watching.alive:
+            loop.call_later(CHECK_SECONDS, check)
+            (pump() or _nothing)()
+
+    loop.call_later(CHECK_SECONDS, check)
 
 
 def _remove_reader(loop: asyncio.AbstractEventLoop, descriptor: int) -> None:

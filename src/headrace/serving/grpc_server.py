@@ -16,6 +16,7 @@ from headrace.api.grpc.service import Inference
 from headrace.errors import StartupError
 from headrace.serving.auth import Key
 from headrace.serving.listener import address_of
+from headrace.serving.probes import DRAINING, Probes
 
 logger = logging.getLogger(__name__)
 
@@ -28,8 +29,10 @@ OPTIONS = [
 class GrpcServer:
     """Make it on the loop that is to run it."""
 
-    def __init__(self, backend: Backend, key: str | None) -> None:
-        guards = [RequireKey(key)] if key else []
+    def __init__(self, backend: Backend, key: str | None, probes: Probes) -> None:
+        guards = [*([RequireKey(key)] if key else []), Draining(probes)]
+        self._probes = probes
+        self._serving: bool | None = None
         handlers = [Inference(backend).handler()]
         self._server = grpc.aio.server(handlers=handlers, interceptors=guards, options=OPTIONS)
         self._health, self._name = health.aio.HealthServicer(), inference_service().full_name
@@ -45,9 +48,16 @@ class GrpcServer:
             self._server.add_insecure_port(address)
         except RuntimeError:
             raise StartupError(f"Cannot listen on {address}. Give another --grpc-port.") from None
-        await self._health.set(self._name, health_pb2.HealthCheckResponse.SERVING)
+        await self.follow_readiness()
         await self._server.start()
         logger.info("Serving gRPC on %s", address)
+
+    async def follow_readiness(self) -> None:
+        """Have the health service say what /ready says, of the server and of its one service."""
+        if (serving := not self._probes.unready) != self._serving:
+            self._serving, statuses = serving, health_pb2.HealthCheckResponse
+            for name in health.OVERALL_HEALTH, self._name:
+                await self._health.set(name, statuses.SERVING if serving else statuses.NOT_SERVING)
 
     async def stop(self, grace_seconds: float) -> None:
         await self._health.enter_graceful_shutdown()
@@ -71,6 +81,25 @@ class RequireKey(grpc.aio.ServerInterceptor):  # type: ignore[misc]
         if call.method.startswith(f"/{health.SERVICE_NAME}/") or self._key.is_in(headers):
             return await continuation(call)
         return grpc.stream_stream_rpc_method_handler(_refuse)  # which fits a call of any kind
+
+
+class Draining(grpc.aio.ServerInterceptor):  # type: ignore[misc]
+    """Turns away new work once the server drains."""
+
+    def __init__(self, probes: Probes) -> None:
+        self._probes, self._service = probes, f"/{inference_service().full_name}/"
+
+    async def intercept_service(
+        self, continuation: Callable[[Any], Awaitable[Any]], call: Any
+    ) -> Any:
+        is_work = call.method.startswith(self._service) and not call.method.endswith("/Abort")
+        if is_work and self._probes.draining:
+            return grpc.stream_stream_rpc_method_handler(_turn_away)
+        return await continuation(call)
+
+
+async def _turn_away(requests: Any, context: Any) -> None:
+    await context.abort(grpc.StatusCode.UNAVAILABLE, DRAINING)
 
 
 async def _refuse(requests: Any, context: Any) -> None:

@@ -1,10 +1,12 @@
-"""Serves an engine over HTTP, and gRPC if asked, until a signal comes or the engine dies."""
+"""Serves an engine over HTTP, and gRPC if asked, until a signal comes or the engines are lost."""
 
 import asyncio
 import gc
 import ipaddress
 import logging
+import signal
 import socket
+import time
 from types import FrameType
 from typing import TYPE_CHECKING
 
@@ -15,6 +17,7 @@ from headrace.errors import EngineError
 from headrace.frontend.streams import Streams
 from headrace.serving.app import build_app
 from headrace.serving.listener import BACKLOG, address_of
+from headrace.serving.probes import Door
 
 if TYPE_CHECKING:
     from headrace.serving.grpc_server import GrpcServer
@@ -29,9 +32,11 @@ SHUTDOWN_SECONDS = 3
 class Server(uvicorn.Server):
     def __init__(self, config: ServerConfig, streams: Streams) -> None:
         app = build_app(config, streams)
+        self._probes = app.state.probes
+        self._door = Door(app, self._probes)
         super().__init__(
             uvicorn.Config(
-                app,
+                self._door,
                 loop="uvloop",
                 http="httptools",
                 ws="none",
@@ -47,9 +52,10 @@ class Server(uvicorn.Server):
         self._streams, self._backend, self._key = streams, app.state.backend, config.api_key
         self._grpc: GrpcServer | None = None
         self._failure: str | None = None
+        self._patience, self._deadline = config.shutdown_timeout, 0.0
 
     def run_on(self, listener: socket.socket, grpc_port: socket.socket | None = None) -> None:
-        """Returns after SIGINT or SIGTERM, and raises `EngineError` if the engine has died."""
+        """Returns after SIGINT or SIGTERM, and raises `EngineError` if no engine is left."""
         url, self._grpc_port = f"http://{address_of(listener)}", grpc_port
         if not self._key and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
             logger.warning("Anyone who can reach %s may use it. --api-key would guard it.", url)
@@ -63,16 +69,30 @@ class Server(uvicorn.Server):
         if self._grpc_port:
             from headrace.serving.grpc_server import GrpcServer
 
-            self._grpc = GrpcServer(self._backend, self._key)
+            self._grpc = GrpcServer(self._backend, self._key, self._probes)
             await self._grpc.start(self._grpc_port)
         await super().startup(sockets)
 
     async def on_tick(self, counter: int) -> bool:
         self._failure = self._streams.dispatcher.engine.failure
-        return await super().on_tick(counter) or self._failure is not None
+        if self._grpc:
+            await self._grpc.follow_readiness()
+        return await super().on_tick(counter) or self._failure is not None or self._drained()
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        self.should_exit = True  # uvicorn's own would raise the signal again when it is done
+        """uvicorn's own would raise the signal again when it is done."""
+        self.should_exit |= self._probes.draining or sig != signal.SIGTERM
+        self._probes.draining = True
+
+    def _drained(self) -> bool:
+        if not self._probes.draining:
+            return False
+        if self._streams.idle and not self._door.inside:
+            return True
+        if not self._deadline:
+            self._deadline = time.monotonic() + self._patience
+            logger.info("Open requests have %g s to finish", self._patience)
+        return time.monotonic() >= self._deadline
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         self._streams.close()  # open requests end with an error that their clients can read

@@ -1,0 +1,69 @@
+"""The open requests, with enough of each to resume it elsewhere, and which of them kill engines.
+
+A request resumes from its tokens, so one that brought an engine down does so again before it yields
+another. A request that is there at two deaths, with no token between them, is a *suspect*. Suspects
+go back one at a time, each until its next token. One under whose trial the engine dies, fails.
+"""
+
+import time
+from collections import deque
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from headrace.protocol.request import Request
+
+DEATHS_TO_SUSPECT = 2
+# Clients repeat a request that has failed, and each time it would cost three engines.
+BARRED_REQUESTS, BARRED_SECONDS = 32, 600
+
+
+@dataclass(eq=False, slots=True)
+class Ticket:
+    request: Request
+    tokens: list[int] = field(default_factory=list)  # that have been passed on
+    replica: int | None = None
+    deaths: int = 0  # in a row, with no token between them
+    _tokens_at_death: int = 0
+
+    @property
+    def rank(self) -> tuple[int, int]:
+        """As in the scheduler."""
+        return self.request.priority, self.request.id
+
+    @property
+    def suspect(self) -> bool:
+        return self.deaths >= DEATHS_TO_SUSPECT and len(self.tokens) == self._tokens_at_death
+
+    def witness_death(self) -> None:
+        self.deaths = 1 if len(self.tokens) > self._tokens_at_death else self.deaths + 1
+        self._tokens_at_death = len(self.tokens)
+
+    def remainder(self) -> Request:
+        """What an engine is to be asked for."""
+        if not self.tokens:
+            return self.request
+        return replace(self.request, answered=tuple(self.tokens), prompt_logprobs=None)
+
+
+class Barred:
+    """Requests that have lately killed engines, under any id and seed."""
+
+    def __init__(self) -> None:
+        self._until = deque[tuple[float, Request]](maxlen=BARRED_REQUESTS)
+
+    def add(self, request: Request) -> None:
+        self._until.append((time.monotonic() + BARRED_SECONDS, _essence(request)))
+
+    def __contains__(self, request: Request) -> bool:
+        while self._until and self._until[0][0] < time.monotonic():
+            self._until.popleft()
+        return any(
+            request.prompt == barred.prompt and _essence(request) == barred
+            for _, barred in self._until
+        )
+
+
+def _essence(request: Request) -> Request:
+    media = tuple(replace(item, inputs={}) for item in request.media)
+    return replace(request, id=0, sampling=replace(request.sampling, seed=0), media=media)

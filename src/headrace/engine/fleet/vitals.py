@@ -1,0 +1,63 @@
+"""Tells an engine that has stalled from one that is slow.
+
+An engine reports at least once a second, unless it is in a step. Only one that has been silent for
+a while is looked at, from outside, together with the processes that it has started.
+"""
+
+from contextlib import suppress
+
+import psutil
+
+QUIET_SECONDS = 3  # of silence, before the first look
+FROZEN_SECONDS = 3
+ASLEEP_SECONDS = 10
+BUSY_SHARE = 0.02  # of a core: more than threads that only poll will use
+# A device that hangs keeps the host spinning, just as one that works does.
+DEVICE_STEP_SECONDS = 300
+CPU_STEP_SECONDS = 3600
+
+STOPPED = psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP
+
+
+class Vitals:
+    def __init__(self, pid: int, limit: float, computes_here: bool) -> None:
+        """`limit` bounds any silence. If it `computes_here`, its work shows as processor time."""
+        self._pid, self._limit, self._computes_here = pid, limit, computes_here
+        self.heard = False
+        self._silent = self._frozen = self._asleep = self._used = 0.0
+
+    def check(self, elapsed: float) -> str | None:
+        """Takes the seconds since the last call. Returns what ails the engine, if anything does."""
+        if self.heard:
+            self.heard, self._silent, self._frozen, self._asleep = False, 0, 0, 0
+            return None
+        self._silent += elapsed
+        if self._silent > self._limit:
+            return (
+                f"The engine made no progress in {self._limit:g} s, and was ended. "
+                "If its steps do take that long, raise step_timeout."
+            )
+        if self._silent < QUIET_SECONDS:
+            return None
+        states, used = _look_at(self._pid)
+        busy = abs(used - self._used) > BUSY_SHARE * elapsed or psutil.STATUS_DISK_SLEEP in states
+        self._used = used
+        self._frozen = self._frozen + elapsed if states.intersection(STOPPED) else 0
+        self._asleep = self._asleep + elapsed if self._computes_here and not busy else 0
+        if self._frozen >= FROZEN_SECONDS:
+            return "The engine was frozen by a signal or a debugger, and was ended."
+        if self._asleep >= ASLEEP_SECONDS:
+            return "The engine stopped computing in the middle of a step, and was ended."
+        return None
+
+
+def _look_at(pid: int) -> tuple[set[str], float]:
+    """The states of a process and its descendants, and the processor time that they have used."""
+    states, used = set[str](), 0.0
+    with suppress(psutil.Error):
+        engine = psutil.Process(pid)
+        for process in engine, *engine.children(recursive=True):
+            with suppress(psutil.Error):
+                states.add(process.status())
+                used += sum(process.cpu_times()[:4])
+    return states, used
