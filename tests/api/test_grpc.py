@@ -270,13 +270,20 @@ def test_reflection_describes_every_service(rpc):
     assert services[SERVICE].methods_by_name["Generate"].server_streaming
 
 
-def test_a_signal_ends_open_streams(tmp_path, toy_model, generated):
-    with serving(tmp_path, *toy_model, "--grpc-port", "0") as server:
+def test_a_server_that_drains_says_so_and_a_second_signal_ends_it(tmp_path, toy_model, generated):
+    with serving(tmp_path, *toy_model, "--grpc-port", "0", "--shutdown-timeout", "600") as server:
         rpc = Client(server, generated)
         with rpc.channel:
             assert not rpc("GetModelInfo").has_tokenizer
             stream = rpc("Generate", token_ids={"ids": [1]})
             next(stream)
+            watch = health_pb2_grpc.HealthStub(rpc.channel).Watch(health_pb2.HealthCheckRequest())
+            assert next(watch).status == health_pb2.HealthCheckResponse.SERVING
+            server.process.send_signal(signal.SIGTERM)
+            assert next(watch).status == health_pb2.HealthCheckResponse.NOT_SERVING
+            watch.cancel()
+            with fails(Status.UNAVAILABLE, "stopping"):
+                rpc("GetModelInfo")
             server.process.send_signal(signal.SIGTERM)
             with fails(Status.UNAVAILABLE, "closed"):
                 list(stream)

@@ -77,7 +77,7 @@ def test_the_document_is_served_and_is_valid(small):
     schemathesis.openapi.from_dict(DOCUMENT).validate()
     assert [
         path for path, method in ROUTES if "security" not in DOCUMENT["paths"][path][method]
-    ] == ["/health"]
+    ] == ["/health", "/ready"]
 
 
 OF_OTHER_MODELS = {*POOLING_ROUTES, "/v1/audio/transcriptions", "/v1/audio/translations"}

@@ -56,7 +56,7 @@ def run(arguments: Sequence[str]) -> None:
         reserve_for_grpc(server.host, server.grpc_port) as grpc_port,
         ExitStack() as stack,
     ):
-        from headrace.frontend.dispatcher import Dispatcher
+        from headrace.frontend.dispatcher import SERVER_RESTARTS, Dispatcher
         from headrace.frontend.streams import Streams
 
         # The engine takes seconds to import torch, in which this process would only wait.
@@ -64,7 +64,7 @@ def run(arguments: Sequence[str]) -> None:
         importing.start()
         # A failed start waits for it too, because some modules refuse to load during the exit.
         stack.callback(importing.join)
-        with closing(Streams(Dispatcher(engine))) as streams:
+        with closing(Streams(Dispatcher(engine, SERVER_RESTARTS))) as streams:
             importing.join()
             from headrace.serving.server import Server
 

@@ -88,11 +88,15 @@ class EngineConfig:
     device: str = "auto"
     """cpu, gpu, the type of another accelerator, or a plugin's device. auto prefers any to cpu."""
     device_ids: tuple[Annotated[int, Meta(ge=0)], ...] = ()
-    """The GPUs to use, by index, one for each rank. Default: the first ones."""
+    """The GPUs to use, by index, one for each rank of each replica. Default: the first ones."""
     tensor_parallel_size: Positive = 1
     """How many devices share each layer."""
     pipeline_parallel_size: Positive = 1
     """How many stages the layers are dealt into, each on devices of its own."""
+    data_parallel_size: Positive = 1
+    """How many replicas of the model share the requests, each on devices or cores of its own."""
+    data_parallel_routing: Literal["prefix", "round-robin"] = "prefix"
+    """prefix sends a request where its beginning is cached, unless that replica is too busy."""
     enable_expert_parallel: bool = False
     """The devices that share a layer each hold some of its experts whole, not a part of each."""
     distributed_executor_backend: Literal["mp", "ray"] | None = None
@@ -113,6 +117,11 @@ class EngineConfig:
     """A JSON object with a kv_role, to prefill and encode for other servers or have them do it."""
     block_size: Literal[4, 8, 16, 32, 64, 128, 256] | None = None
     """Tokens in one KV page. Default: chosen for the device."""
+
+    max_engine_restarts: Annotated[int, Meta(ge=0)] | None = None
+    """Restarts in a row of an engine that fails. Default: 5 in a server, and otherwise 0."""
+    step_timeout: Annotated[float, Meta(ge=2, le=2**31)] | None = None
+    """Seconds after which a step is taken to have hung. Default: 300, or 3600 on a CPU."""
 
     seed: int | None = None
     """Seeds the requests that bring no seed of their own."""

@@ -19,7 +19,9 @@ class ServerConfig:
     grpc_port: Annotated[int, Meta(ge=0, le=65535)] | None = None
     """Serve gRPC too, on this port. 0 takes a free one. It needs the grpc extra."""
     api_key: Text | None = field(default=None, repr=False)
-    """The bearer token that every route but /health asks for. Default: none is needed."""
+    """The bearer token that all routes but /health and /ready ask for. Default: none is needed."""
+    shutdown_timeout: Annotated[float, Meta(ge=0, le=2**31)] = 25
+    """Seconds that open requests have to finish after SIGTERM."""
     responses_store_bytes: Annotated[int, Meta(ge=0)] = 2**28
     """The memory for stored responses of the Responses API. 0 stores none."""
     max_audio_bytes: Annotated[int, Meta(ge=1)] = 2**30

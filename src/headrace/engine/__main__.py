@@ -11,59 +11,31 @@ from pathlib import Path
 from queue import SimpleQueue
 
 from headrace.engine.channel import Channel, listen
-from headrace.errors import EngineError, HeadraceError
+from headrace.errors import HeadraceError
 from headrace.log import configure_logging
-from headrace.protocol.messages import (
-    Abort,
-    Command,
-    Failed,
-    Load,
-    Progress,
-    Ready,
-    Report,
-    Start,
-    Submit,
-    Vocabulary,
-)
+from headrace.protocol.messages import Abort, Command, Failed, Ready, Report, Start
 
 
 def serve(channel: Channel[Command, Report], inbox: SimpleQueue[Command | Failed]) -> None:
     # Imported here, so that torch loads while the listener runs and the front end finds the model.
     from headrace.engine.core import Engine
+    from headrace.engine.fleet.placement import settings_of
+    from headrace.engine.loop import run
     from headrace.engine.profiling import Profile
+    from headrace.platforms import device_name
 
     start = inbox.get()
     assert isinstance(start, Start)
     configure_logging(start.config.log_level)
     profile = Profile(start.config.profiler_config) if start.config.profiler_config else None
-    engine = Engine(start.config, Path(start.folder), inbox.put, partial(inbox.put, Abort([])))
+    config = settings_of(start.replica, start.config)
+    engine = Engine(config, Path(start.folder), inbox.put, partial(inbox.put, Abort([])))
     step = partial(profile.step, engine) if profile else engine.step
-    channel.send(Ready(engine.capacity, engine.vocab_size, engine.takes_images, engine.adaptable))
+    abilities = engine.capacity, engine.vocab_size, engine.takes_images, engine.adaptable
+    channel.send(Ready(*abilities, on_cpu=device_name(config) == "cpu"))
     gc.freeze()  # or each full collection would walk all of torch while the device waits
     gc.enable()
-
-    reported = Load()
-    while True:
-        updates = step()
-        load = engine.load
-        # Peers may keep an engine busy while its own front end does not read.
-        if updates or (load != reported and (not engine.service or channel.writable)):
-            channel.send(Progress(updates, load))
-            reported = load
-        wait = engine.idle
-        while wait or not inbox.empty():
-            wait = False
-            match inbox.get():
-                case Vocabulary() as vocabulary:
-                    engine.learn(vocabulary)
-                case Submit() as submitted:
-                    for request in submitted.unpack():
-                        engine.add(request)
-                case Abort(ids):
-                    for request_id in ids:
-                        engine.abort(request_id)
-                case Failed(message):
-                    raise EngineError(message)
+    run(engine, step, channel, inbox)
 
 
 def main() -> None:

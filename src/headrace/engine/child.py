@@ -9,6 +9,8 @@ import weakref
 from collections.abc import Mapping, Sequence
 from typing import IO
 
+from headrace.engine.lifeline import Lifeline
+
 # Defaults that must be set before torch loads. OpenMP's idle threads would spin for milliseconds,
 # which makes a step five times slower beside one busy process.
 ENVIRONMENT = {"GOMP_SPINCOUNT": "10000"}
@@ -30,16 +32,20 @@ class Child:
         paths = [path for path in sys.path if isinstance(path, str)]  # imports skip the others
         environment = {**(default_environment or {}), **os.environ}
         self.connection, theirs = socket.socketpair()
+        lifeline = Lifeline()
         with theirs:
             descriptors = [theirs.fileno(), *shared]
             self.process = subprocess.Popen(
                 [sys.executable, "-P", "-m", module, *map(str, descriptors)],
-                pass_fds=descriptors,
+                pass_fds=[*descriptors, lifeline.far_end.fileno()],
                 stdin=stdin or subprocess.DEVNULL,
                 env=environment | {"PYTHONPATH": os.pathsep.join(filter(None, paths))},
                 start_new_session=True,  # Ctrl-C is for the front end to handle
             )
-        self.close = weakref.finalize(self, _stop, self.process, self.connection, os.getpid())
+        lifeline.tie(self.process.pid)
+        self.close = weakref.finalize(
+            self, _stop, self.process, self.connection, lifeline, os.getpid()
+        )
 
     @property
     def alive(self) -> bool:
@@ -53,8 +59,11 @@ def describe_exit(who: str, status: int) -> str:
     return f"{who} was ended by a signal ({signal.strsignal(-status)}).{hint}"
 
 
-def _stop(process: subprocess.Popen[bytes], connection: socket.socket, owner: int) -> None:
+def _stop(
+    process: subprocess.Popen[bytes], connection: socket.socket, lifeline: Lifeline, owner: int
+) -> None:
     if os.getpid() == owner:  # not in a fork of the parent
         process.kill()  # it holds nothing that needs saving
         process.wait()
     connection.close()
+    lifeline.cut()

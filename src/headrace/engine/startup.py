@@ -66,6 +66,7 @@ def _kernel_key(config: EngineConfig, folder: Path) -> str:
     """The model's shape and the settings, less the commonest of those that no kernel sees."""
     bare = replace(
         config, model="", revision=None, download_dir=None, load_format="auto", tokenizer=None,
-        skip_tokenizer_init=False, seed=None, log_level="info",
+        skip_tokenizer_init=False, seed=None, log_level="info", data_parallel_size=1,
+        data_parallel_routing="prefix", max_engine_restarts=None, step_timeout=None,
     )  # fmt: skip
     return repr((bare, read_model_config(folder, {})))

@@ -20,6 +20,7 @@ class Start(Struct, tag=True):
 
     config: EngineConfig
     folder: str
+    replica: int = 0
 
 
 class Vocabulary(Struct, tag=True):
@@ -65,6 +66,7 @@ class Ready(Struct, tag=True):
     vocab_size: int
     takes_images: bool = False
     adaptable: tuple[Adaptable, ...] = ()
+    on_cpu: bool = False
 
 
 class Failed(Struct, tag=True):

@@ -83,6 +83,7 @@ class Request(Struct, frozen=True, omit_defaults=True):
     media: tuple[Media, ...] = ()  # in the prompt's order
     pooling: Pooling | None = None
     adapter: Adapter | None = None
+    answered: tuple[int, ...] = ()  # by an engine that has died; they count towards `max_tokens`
 
 
 class Score(Struct, array_like=True, gc=False):

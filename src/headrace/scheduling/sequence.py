@@ -19,8 +19,9 @@ class Sequence:
         self.request = request
         self.rank = (request.priority, arrival)
         self.tokens = array("i", request.prompt)
-        self.length = len(request.prompt)
-        self.final_length = self.length + request.max_tokens
+        self.tokens.extend(request.answered)
+        self.length = len(self.tokens)
+        self.final_length = len(request.prompt) + request.max_tokens
         self.planned = 0
         self.in_flight = 0  # steps launched and not yet confirmed
         self.finished = False

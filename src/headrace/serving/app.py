@@ -23,8 +23,10 @@ from headrace.api.openai.transcriptions import transcription_routes
 from headrace.config.server import ServerConfig
 from headrace.frontend.streams import Streams
 from headrace.serving.auth import RequireKey
+from headrace.serving.fleet_metrics import FleetMetrics
 from headrace.serving.metrics import Metrics
 from headrace.serving.openapi import openapi_document
+from headrace.serving.probes import Probes
 
 
 def build_app(config: ServerConfig, streams: Streams) -> FastAPI:
@@ -32,6 +34,7 @@ def build_app(config: ServerConfig, streams: Streams) -> FastAPI:
     names = config.served_model_name or (dispatcher.config.model,)
     metrics, registry = Metrics(names[0], dispatcher), CollectorRegistry()
     registry.register(metrics)
+    registry.register(FleetMetrics(names[0], dispatcher))
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
@@ -47,16 +50,13 @@ def build_app(config: ServerConfig, streams: Streams) -> FastAPI:
     app.include_router(tokenizer_routes(backend))
     app.include_router(pooling_routes(backend))
     app.include_router(transcription_routes(backend, config))
+    probes = app.state.probes = Probes(dispatcher)
+    app.include_router(probes.routes())
     load_modules(backend, config.lora_modules)
     if config.allowed_lora_path:
         app.include_router(lora_routes(backend, config.allowed_lora_path))
     if config.api_key:
         app.add_middleware(RequireKey, key=config.api_key)
-
-    @app.get("/health")
-    async def health() -> Response:
-        failure = dispatcher.engine.failure
-        return error_response(503, failure) if failure else Response()
 
     @app.get("/metrics")
     async def scrape() -> Response:

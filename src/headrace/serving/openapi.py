@@ -39,7 +39,7 @@ BODIES: dict[str, type[BaseModel]] = {
 
 JSON_OBJECT = {"application/json": {"schema": {"type": "object"}}}
 EVENTS: Json = {"text/event-stream": {}}
-NOT_JSON: dict[str, Json] = {"/health": {}} | {
+NOT_JSON: dict[str, Json] = {"/health": {}, "/ready": {}} | {
     path: {"text/plain": {}}
     for path in ("/metrics", "/v1/load_lora_adapter", "/v1/unload_lora_adapter")
 }

@@ -127,8 +127,8 @@ class Constraints:
         if request_id not in self.compiling:
             return  # it was aborted meanwhile
         if error is None:
-            self._scheduler.add(self.compiling.pop(request_id))
-            self._unread[request_id] = []
+            self._scheduler.add(request := self.compiling.pop(request_id))
+            self._unread[request_id] = list(request.answered)
         else:
             self._fail(request_id, error)
 

@@ -58,7 +58,7 @@ class Rank:
         configure_logging(config.log_level)
         if not folder.exists():  # on another machine than the front end's
             folder = _fetch_alike(config, folder)
-        share_cores(seat.tenants)
+        share_cores(seat.tenants * (config.data_parallel_size if seat.local else 1))
         meet = partial(join, store=order.store, seat=seat)
         self._runner, loaded = load_runner(config, folder, meet)
         self._answer, self._speaks = answer, seat.rank == seat.width * (seat.stages - 1)

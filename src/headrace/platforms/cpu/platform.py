@@ -26,8 +26,11 @@ class CpuPlatform(Platform):
     memory_remedy = "free some memory"
 
     def __init__(self, config: EngineConfig) -> None:
+        on_ray = config.distributed_executor_backend == "ray"
+        self._replicas = 1 if on_ray else config.data_parallel_size  # which share this machine
         if "OMP_NUM_THREADS" not in os.environ:
-            torch.set_num_threads(min(torch.get_num_threads(), allowed_cores()))
+            share = max(1, allowed_cores() // self._replicas)
+            torch.set_num_threads(min(torch.get_num_threads(), share))
         self.description = f"CPU, {torch.get_num_threads()} threads"
         self.device = torch.device("cpu")
         self.ops = select_ops(config)
@@ -47,7 +50,7 @@ class CpuPlatform(Platform):
             with suppress(OSError, ValueError):  # not this version of cgroups, or "max"
                 limit, memory = int(Path(path).read_text()), psutil.Process().memory_info()
                 available = min(available, limit - (memory.rss - memory.shared))
-        return available // self.mesh.tenants
+        return available // (self.mesh.tenants * self._replicas)
 
     def cache_memory(self, rehearse: Callable[[], None], one_request: int) -> int:
         # The machine is shared, so half of what is free stays free, for activations too.
