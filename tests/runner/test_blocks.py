@@ -6,8 +6,9 @@ import torch
 from headrace.config.engine import EngineConfig
 from headrace.plugin.assembly import assemble
 from headrace.protocol.cache import PagedKV
+from headrace.protocol.transfer import Format, Move
 from headrace.runner import blocks
-from headrace.runner.blocks import Blocks, Move
+from headrace.runner.blocks import Blocks
 from headrace.runner.layout import Layout
 from tests.runner.test_layout import Stack, stack
 
@@ -33,7 +34,7 @@ def test_pages_make_the_round_trip(monkeypatch, name, device, pool_bytes):
     pages, groups = pool_bytes // width, len(layout.groups)
     monkeypatch.setattr(blocks, "RUN_BYTES", 20 * width)
     layout.allocate(pages, SIZE, torch.uint8, platform.device)
-    mover = Blocks(platform, width, 0)
+    mover = Blocks(platform, Format(width, 0, "", "", 0, False))
     mover.attach(layout.layers, layout.strides, [])
     for layer in layout.layers:
         for half in layer.cache:

@@ -46,14 +46,15 @@ def check_transfer(config: EngineConfig) -> None:
         return
     if not config.enable_prefix_caching:
         raise StartupError(f"{name} needs enable_prefix_caching. Turn that on, or leave it out.")
+    if not (settings := read_transfer(config)):
+        return
     ranks = config.tensor_parallel_size * config.pipeline_parallel_size
-    if ranks > 1 or config.distributed_executor_backend:
+    if settings.encode_peers and (ranks > 1 or config.distributed_executor_backend):
         raise StartupError(
-            f"{name} does not work with tensor_parallel_size, pipeline_parallel_size or "
-            "distributed_executor_backend. Leave one of them out."
+            "kv_transfer_config: encode_peers does not work with tensor_parallel_size, "
+            "pipeline_parallel_size or distributed_executor_backend. Leave one of them out."
         )
-    if read_transfer(config):
-        read_secret()
+    read_secret()
 
 
 def read_transfer(config: EngineConfig) -> KVTransfer | None:

@@ -23,6 +23,29 @@ class Block(NamedTuple):
     place: int
 
 
+class Move(NamedTuple):
+    """A block's way between the device and host memory."""
+
+    kind: int
+    place: int
+    row: int
+
+
+class Format(Struct, frozen=True):
+    """What an engine's blocks are like, as rows of bytes, and the model that computes them."""
+
+    page_bytes: int  # a group with fewer layers than the rest leaves the end of its rows unused
+    state_bytes: int
+    model_impl: str
+    dtype: str
+    max_length: int
+    pools: bool
+    layout: str = ""  # of a row
+
+    def width(self, kind: int) -> int:
+        return self.state_bytes if kind == STATE else self.page_bytes
+
+
 @dataclass(eq=False)
 class Transfer:
     """Its blocks are held for it until `work` is done. Only a device's fault raises there."""

@@ -8,26 +8,22 @@ import math
 import threading
 from collections.abc import Iterator, Sequence
 from itertools import groupby
-from typing import NamedTuple
 
 import numpy as np
 import torch
+from msgspec import structs
 from torch import Tensor
 
 from headrace.layers.attention import CachedAttention
+from headrace.layers.state import state_bytes
+from headrace.models.loader import LoadedModel
 from headrace.platforms.base import Platform
 from headrace.protocol.step import StepResult
-from headrace.protocol.transfer import STATE
+from headrace.protocol.transfer import STATE, Format, Move
 from headrace.runner.finisher import PendingStep
 
 RUN_BYTES = 64 << 20
 WORD = torch.int64  # what is moved at a time, where sizes allow
-
-
-class Move(NamedTuple):
-    kind: int
-    place: int  # on the device
-    row: int  # in host memory
 
 
 class Lane:
@@ -41,14 +37,12 @@ class Lane:
 class Blocks:
     """Any thread may copy, while steps run. No step may write those blocks, or read new ones."""
 
-    def __init__(self, platform: Platform, page_bytes: int, state_bytes: int) -> None:
+    def __init__(self, platform: Platform, format: Format) -> None:
         """Takes its buffers, so it comes before memory is planned."""
-        self.platform, self.page_bytes, self.state_bytes = platform, page_bytes, state_bytes
-        self.run_bytes = max(RUN_BYTES, page_bytes, state_bytes)
+        self.platform, self.format = platform, format
+        self.run_bytes = max(RUN_BYTES, format.page_bytes, format.state_bytes)
         self._out, self._in = Lane(platform, self.run_bytes), Lane(platform, self.run_bytes)
         self._parts: dict[int, list[Tensor]] = {}  # by kind, each [places, pieces, words]
-        self.layout = ""
-        """Equal for two devices whose rows mean the same."""
 
     def attach(
         self, layers: Sequence[CachedAttention], strides: list[int], saved: list[Tensor]
@@ -59,9 +53,10 @@ class Blocks:
             own = [layer for layer in layers if layer.group == group]
             values = [layer.cache.values for layer in own if not layer.spec.cache.latent]
             pieces[group] = [x[::stride] for x in [layer.cache.keys for layer in own] + values]
-        self.layout = str([[(x.dtype, *x.shape[1:]) for x in each] for each in pieces.values()])
+        layout = [[(x.dtype, *x.shape[1:]) for x in each] for each in pieces.values()]
+        self.format = structs.replace(self.format, layout=str(layout))
         for kind, each in pieces.items():
-            self._parts[kind] = _join([x for x in each if x.numel()], self.width(kind))
+            self._parts[kind] = _join([x for x in each if x.numel()], self.format.width(kind))
 
     def after_step(self, pending: PendingStep) -> PendingStep:
         """Have a step's result wait for all that it queued: states are saved after sampling."""
@@ -73,9 +68,8 @@ class Blocks:
 
         return wait
 
-    def width(self, kind: int) -> int:
-        """The bytes in a row. A group with fewer layers than the rest leaves the end unused."""
-        return self.state_bytes if kind == STATE else self.page_bytes
+    def host_memory(self, size: int) -> Tensor:
+        return self.platform.host_memory(size)
 
     def read(self, moves: list[Move], host: Tensor) -> None:
         """Into `host`, [rows, width]. The moves are all of pages, or all of states."""
@@ -83,6 +77,18 @@ class Blocks:
 
     def write(self, moves: list[Move], host: Tensor) -> None:
         self._copy(self._in, moves, host)
+
+    def reserve(self, pages: int, states: int) -> None:
+        """Set so many rows of host memory aside, which `save` and `restore` then copy with."""
+        shapes = (pages, self.format.page_bytes), (states, self.format.state_bytes)
+        self._pinned = [self.host_memory(rows * width) for rows, width in shapes]  # while they live
+        self._shelves = [x.view(shape) for x, shape in zip(self._pinned, shapes, strict=True)]
+
+    def save(self, moves: list[Move]) -> None:
+        self.read(moves, self._shelves[moves[0].kind == STATE])
+
+    def restore(self, moves: list[Move]) -> None:
+        self.write(moves, self._shelves[moves[0].kind == STATE])
 
     @torch.inference_mode()
     def _copy(self, lane: Lane, moves: list[Move], host: Tensor) -> None:
@@ -113,6 +119,12 @@ class Blocks:
                 words = slice(offset, offset := offset + part.shape[1] * part.shape[2])
                 staged = rows.view(part.dtype)[own, words]
                 yield part, places[own], staged.unflatten(1, part.shape[1:])
+
+
+def format_of(model: LoadedModel, page_bytes: int) -> Format:
+    module, states = model.module, state_bytes(model.module.stateful_layers())
+    facts = type(module).__name__, str(model.dtype), model.max_length, module.pools
+    return Format(page_bytes, states, *facts)
 
 
 def _stretches(run: list[Move]) -> Iterator[tuple[slice, slice]]:

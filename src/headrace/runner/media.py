@@ -54,10 +54,10 @@ class Encodings:
     def has(self, key: Key) -> bool:
         return key in self._kept
 
-    def one(self, salt: str, item: Media) -> Tensor | str:
-        """An encoding apart from any step, or why there is none."""
+    def one(self, salt: str, item: Media) -> Callable[[], list[Tensor]] | str:
+        """An encoding apart from any step, on its way to the host, or why there is none."""
         key = salt, item.key
-        found = self._fetch({key: item}).get(key) or self._kept[key]
+        found = self._fetch({key: item}).get(key) or self._platform.download([self._kept[key]])
         self._trim()
         return found
 

@@ -63,6 +63,19 @@ def test_latent_pages_and_saved_states_come_back_too(tmp_path, model_type, devic
     check(engine, Original(type(original), tmp_path), prompts(100, 40))
 
 
+def test_a_draft_models_pages_come_back_with_the_targets(llama):
+    drafts = {"model": str(llama), "num_speculative_tokens": 2, "self_tuning": False}
+    engine = start_engine(llama, speculative_config=drafts, **SETTINGS)
+    for _ in range(2):
+        (answer,) = run(engine, random_prompts(100), 10, logprobs=1)
+        assert_matches(answer, Reference(llama))
+        wipe(engine)
+        for layer in engine._runner._finisher._drafter.attention_layers():
+            layer.cache.keys.data.fill_(3)
+    assert answer.cached_tokens == 96
+    assert engine.load.acceptance.drafted == sum(engine.load.acceptance.accepted) > 0
+
+
 def test_the_least_recently_used_prefix_goes_first_and_from_its_end(llama):
     page = 2 * 2 * 2 * 32 * 16 * 4
     engine = start_engine(llama, **SETTINGS | {"kv_offloading_size": 15 * page / 2**30})
@@ -82,7 +95,6 @@ def test_the_least_recently_used_prefix_goes_first_and_from_its_end(llama):
     ("settings", "words"),
     [
         ({"enable_prefix_caching": False}, "needs enable_prefix_caching"),
-        ({"tensor_parallel_size": 2}, "does not work with tensor_parallel_size"),
         ({"kv_offloading_size": 2**20}, "asks for .* of host memory"),
     ],
 )

@@ -303,6 +303,12 @@ def test_bad_settings_are_refused_by_name(monkeypatch, entries, words):
         check_transfer(EngineConfig(model="unread", kv_transfer_config=entries))
 
 
+def test_a_split_model_has_no_encode_peers():
+    role = {"kv_role": "kv_consumer", "encode_peers": ["a:1"]}
+    with pytest.raises(StartupError, match="encode_peers does not work with tensor_parallel_size"):
+        check_transfer(EngineConfig(model="", tensor_parallel_size=2, kv_transfer_config=role))
+
+
 def test_what_depends_on_the_model_or_the_port_is_refused_too(llama, producer):
     for entries, words in [
         ({"kv_role": "kv_consumer", "encode_peers": [producer]}, "model with no images"),

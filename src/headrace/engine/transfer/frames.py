@@ -10,8 +10,8 @@ from torch import Tensor
 
 from headrace.engine.transfer.link import Link, LinkError
 from headrace.engine.transfer.messages import Computed
-from headrace.protocol.transfer import Block
-from headrace.runner.blocks import Blocks, Move
+from headrace.engine.transfer.site import Mover
+from headrace.protocol.transfer import Block, Move
 
 FRAME_BYTES = 16 << 20
 BUFFERS = 8
@@ -24,29 +24,30 @@ def raw(tensor: Tensor) -> memoryview:
 
 
 class Frames:
-    def __init__(self, blocks: Blocks) -> None:
-        self._blocks, self._size = blocks, max(FRAME_BYTES, blocks.page_bytes, blocks.state_bytes)
+    def __init__(self, mover: Mover) -> None:
+        self._mover, self._width = mover, mover.format.width
+        self._size = max(FRAME_BYTES, mover.format.page_bytes, mover.format.state_bytes)
         self._buffers = SimpleQueue[Tensor]()
         for _ in range(BUFFERS):
-            self._buffers.put(blocks.platform.host_memory(self._size))
+            self._buffers.put(mover.host_memory(self._size))
 
     def send(self, link: Link, blocks: list[Block]) -> None:
         for kind, group in groupby(sorted(blocks, key=_kind), _kind):
-            alike, most = [*group], self._size // max(1, self._blocks.width(kind))
+            alike, most = [*group], self._size // max(1, self._width(kind))
             for run in (alike[first : first + most] for first in range(0, len(alike), most)):
                 with self._rows(run) as rows:
-                    self._blocks.read(_moves(run), rows)
+                    self._mover.read(_moves(run), rows)
                     link.send(Computed([block.name for block in run]), raw(rows))
 
     def receive(self, link: Link, run: list[Block]) -> None:
         """Read the payload of the message that named these. Only a whole one reaches the device."""
         with self._rows(run) as rows:
             link.read_payload(raw(rows))
-            self._blocks.write(_moves(run), rows)
+            self._mover.write(_moves(run), rows)
 
     @contextmanager
     def _rows(self, run: list[Block]) -> Iterator[Tensor]:
-        width = self._blocks.width(_kind(run[0]))
+        width = self._width(_kind(run[0]))
         if len(run) * width > self._size or len({*map(_kind, run)}) > 1:
             raise LinkError("it sent blocks that do not make a frame")
         try:

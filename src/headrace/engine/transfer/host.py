@@ -5,16 +5,11 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 
-import psutil
-from torch import Tensor
-
-from headrace.errors import StartupError
+from headrace.engine.transfer.site import Mover
 from headrace.models.sizing import describe_bytes
-from headrace.platforms.base import Platform
 from headrace.protocol.cache import Capacity
 from headrace.protocol.request import Request
-from headrace.protocol.transfer import STATE, Block, Connector, Name, Transfer
-from headrace.runner.blocks import Blocks, Move
+from headrace.protocol.transfer import STATE, Block, Connector, Move, Name, Transfer
 
 logger = logging.getLogger(__name__)
 
@@ -22,18 +17,17 @@ LEAST_TOKENS = 32  # fewer are computed sooner than the step that a fetch makes 
 
 
 class Shelf:
-    """Rows of one width."""
+    """The books of the rows of one width."""
 
-    def __init__(self, platform: Platform, rows: int, width: int) -> None:
-        self._pinned = platform.host_memory(rows * width)  # for as long as this tensor lives
-        self.memory = self._pinned.view(rows, width)
+    def __init__(self, rows: int) -> None:
+        self._size = rows
         self.rows: OrderedDict[Name, int] = OrderedDict()  # least recently used first
         self.blank = list(reversed(range(rows)))
 
     def place(self, blocks: list[Block]) -> list[Move]:
         """Find rows for the blocks that it lacks, as far as that evicts none of the others."""
         new = []
-        for block in blocks[: len(self.memory)]:
+        for block in blocks[: self._size]:
             if block.name in self.rows:
                 self.rows.move_to_end(block.name)
             else:
@@ -55,23 +49,19 @@ class HostTier(Connector):
     as if each were done at once.
     """
 
-    def __init__(self, blocks: Blocks, capacity: Capacity, size: int) -> None:
-        if size > (free := psutil.virtual_memory().available):
-            raise StartupError(
-                f"kv_offloading_size asks for {describe_bytes(size)} of host memory, and "
-                f"{describe_bytes(free)} is free. Lower it."
-            )
-        pools = (capacity.num_pages, blocks.page_bytes), (capacity.saved_states, blocks.state_bytes)
-        on_device = sum(count * width for count, width in pools)
+    def __init__(self, mover: Mover, capacity: Capacity, size: int) -> None:
+        pages, states = capacity.num_pages, capacity.saved_states
+        on_device = pages * mover.format.page_bytes + states * mover.format.state_bytes
         if size <= on_device:
             logger.warning(
                 "kv_offloading_size adds little unless it exceeds the device's cache, of %s",
                 describe_bytes(on_device),
             )
-        shapes = [(count * size // on_device, width) for count, width in pools]
-        self._pages, self._states = (Shelf(blocks.platform, *shape) for shape in shapes)
-        self._blocks, self._copier = blocks, ThreadPoolExecutor(1, "host-tier")
-        tokens = shapes[0][0] * capacity.page_size // len(capacity.groups)
+        pages, states = pages * size // on_device, states * size // on_device
+        mover.reserve(pages, states)
+        self._pages, self._states = Shelf(pages), Shelf(states)
+        self._mover, self._copier = mover, ThreadPoolExecutor(1, "host-tier")
+        tokens = pages * capacity.page_size // len(capacity.groups)
         logger.info("Host tier: %s, %d tokens", describe_bytes(size), tokens)
 
     def serves(self, request: Request, tokens: int) -> bool:
@@ -81,14 +71,14 @@ class HostTier(Connector):
         return name in self._shelf(name).rows
 
     def fetch(self, request: Request, blocks: list[Block]) -> Transfer:
-        moves = [(shelf.moves(own), shelf.memory) for shelf, own in self._by_shelf(blocks)]
-        return Transfer(self._copier.submit(_copy, self._blocks.write, moves), blocks)
+        moves = [shelf.moves(own) for shelf, own in self._by_shelf(blocks)]
+        return Transfer(self._copier.submit(_copy, self._mover.restore, moves), blocks)
 
     def keep(self, request: Request, blocks: list[Block]) -> Transfer | None:
-        moves = [(shelf.place(own), shelf.memory) for shelf, own in self._by_shelf(blocks)]
-        if not any(each for each, _ in moves):
+        moves = [shelf.place(own) for shelf, own in self._by_shelf(blocks)]
+        if not any(moves):
             return None
-        return Transfer(self._copier.submit(_copy, self._blocks.read, moves))
+        return Transfer(self._copier.submit(_copy, self._mover.save, moves))
 
     def touch(self, names: Iterable[Name]) -> None:
         for name in filter(self.holds, names):
@@ -107,9 +97,6 @@ class HostTier(Connector):
         return [(each, [b for b in blocks if self._shelf(b.name) is each]) for each in shelves]
 
 
-def _copy(
-    copy: Callable[[list[Move], Tensor], None], batches: list[tuple[list[Move], Tensor]]
-) -> None:
-    for moves, memory in batches:
-        if moves:
-            copy(moves, memory)
+def _copy(copy: Callable[[list[Move]], None], batches: list[list[Move]]) -> None:
+    for moves in filter(None, batches):
+        copy(moves)

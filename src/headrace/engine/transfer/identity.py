@@ -9,30 +9,31 @@ from headrace import __version__
 from headrace.config.engine import EngineConfig
 from headrace.engine.transfer.link import Link, LinkError
 from headrace.engine.transfer.messages import Hello
+from headrace.engine.transfer.site import Site
 from headrace.models.checkpoint import find_weights
 from headrace.models.files import read_model_config
 from headrace.models.gguf.folder import read_manifest
-from headrace.runner.runner import Runner
 
 SAMPLES, SAMPLE_BYTES = 2048, 512  # from each file of weights: all of them would take minutes
 
 
-def identify(config: EngineConfig, folder: Path, runner: Runner) -> dict[str, str]:
+def identify(config: EngineConfig, folder: Path, site: Site) -> dict[str, str]:
     """By the name under which a difference is reported."""
-    assert runner.blocks
-    model = runner.model
+    blocks, capacity = site.mover.format, site.ready.capacity
     facts = {
         "version": __version__,
         "config.json": read_model_config(folder, config.hf_overrides),
         "weights": [_sample(path) for path in _weight_files(config, folder)],
         "quantization": config.quantization,
-        "model_impl": type(model.module).__name__,
-        "dtype": model.dtype,
-        "max_model_len": model.max_length,  # some rotations depend on it
+        "model_impl": blocks.model_impl,
+        "dtype": blocks.dtype,
+        "max_model_len": blocks.max_length,  # some rotations depend on it
         "mm_processor_kwargs": config.mm_processor_kwargs,
         "deterministic": config.deterministic,
-        "block_size": runner.capacity.page_size,
-        "cache layout": (runner.blocks.layout, runner.capacity.groups),
+        "block_size": capacity.page_size,
+        "cache layout": (blocks.layout, capacity.groups),
+        "tensor_parallel_size": config.tensor_parallel_size,
+        "pipeline_parallel_size": config.pipeline_parallel_size,
     }
     spelled = {name: json.dumps(each, sort_keys=True, default=str) for name, each in facts.items()}
     return {name: hashlib.sha256(each.encode()).hexdigest() for name, each in spelled.items()}

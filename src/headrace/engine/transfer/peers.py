@@ -18,9 +18,9 @@ from headrace.engine.transfer.frames import Frames, raw
 from headrace.engine.transfer.identity import introduce
 from headrace.engine.transfer.link import Link, LinkError
 from headrace.engine.transfer.messages import Answer, Computed, Encode, Encoded, End, Prefill
+from headrace.engine.transfer.site import Site
 from headrace.protocol.request import Media, Request
 from headrace.protocol.transfer import Block, Connector, Name, Transfer
-from headrace.runner.runner import Runner
 
 logger = logging.getLogger(__name__)
 
@@ -80,14 +80,13 @@ class Errand(Transfer):
 
 class Peers(Connector):
     def __init__(
-        self, settings: KVTransfer, secret: bytes, identity: dict[str, str], runner: Runner
+        self, settings: KVTransfer, secret: bytes, identity: dict[str, str], site: Site
     ) -> None:
-        assert runner.blocks
-        self._settings, self._runner = settings, runner
+        self._settings, self._runner = settings, site.runner
         self._introduce = partial(introduce, secret=secret, identity=identity, calling=True)
         self._prefill, self._encode = Pool(settings.prefill_peers), Pool(settings.encode_peers)
-        self._frames = Frames(runner.blocks)
-        self._callers = ThreadPoolExecutor(runner.capacity.max_num_seqs, "peer-caller")
+        self._frames = Frames(site.mover)
+        self._callers = ThreadPoolExecutor(site.ready.capacity.max_num_seqs, "peer-caller")
 
     def serves(self, request: Request, tokens: int) -> bool:
         # What a peer asked for, under a negative id, is not passed on: two might ask each other.
@@ -107,7 +106,9 @@ class Peers(Connector):
         return self._begin(self._prefill, topic, len(prompt), call, read)
 
     def encodes(self, request: Request, item: Media) -> bool:
-        return self._encode.ready and not self._runner.encodings.has((request.cache_salt, item.key))
+        if not (self._runner and self._encode.ready):
+            return False
+        return not self._runner.encodings.has((request.cache_salt, item.key))
 
     def encode(self, request: Request, items: list[Media]) -> Transfer:
         items = [*{item.key: item for item in items}.values()]
@@ -145,11 +146,11 @@ class Peers(Connector):
         try:
             address = split_address(peer.address)
             with Link(socket.create_connection(address, patience), Answer) as link:
-                errand.link = link
-                if errand.cancelled:
-                    return
                 link.limit(patience)
                 self._introduce(link)
+                errand.link = link  # not before, or the peer would take an abort for a stranger
+                if errand.cancelled:
+                    return
                 link.limit(call.seconds)
                 link.send(call)
                 read(link, errand)
@@ -175,6 +176,7 @@ class Peers(Connector):
             transfer.arrived += run
 
     def _read_items(self, call: Encode, link: Link, transfer: Transfer) -> None:
+        assert self._runner
         model = self._runner.model
         for item in call.media:
             if not isinstance(answer := link.receive(), Encoded):

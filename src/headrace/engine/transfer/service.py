@@ -23,10 +23,10 @@ from headrace.engine.transfer.frames import Frames, raw
 from headrace.engine.transfer.identity import introduce
 from headrace.engine.transfer.link import Link, LinkError
 from headrace.engine.transfer.messages import Encode, Encoded, End, Prefill, Question
+from headrace.engine.transfer.site import Site
 from headrace.errors import StartupError
 from headrace.protocol.request import Request, Update
 from headrace.protocol.transfer import Block, Connector, Transfer
-from headrace.runner.runner import Runner
 from headrace.scheduling.scheduler import Scheduler
 
 logger = logging.getLogger(__name__)
@@ -58,12 +58,11 @@ class Service(Connector):
         settings: KVTransfer,
         secret: bytes,
         identity: dict[str, str],
-        runner: Runner,
+        site: Site,
         wake: Callable[[], None],
     ) -> None:
-        assert runner.blocks
-        self._runner, self._wake, self._frames = runner, wake, Frames(runner.blocks)
-        self._download = runner.blocks.platform.download
+        self._ready, self._runner = site.ready, site.runner
+        self._wake, self._frames = wake, Frames(site.mover)
         self._introduce = partial(introduce, secret=secret, identity=identity, calling=False)
         self._news = SimpleQueue[Job]()  # each comes twice: when it begins, and when it is over
         self._jobs: dict[int, Job] = {}
@@ -92,14 +91,14 @@ class Service(Connector):
                 self._close(job, scheduler)
             else:
                 self._open(job, scheduler)
-        if self._encoding:
+        if self._encoding and self._runner:
             job = self._encoding[0]
             encoding = self._runner.encodings.one(job.call.cache_salt, job.unencoded.popleft())
             if isinstance(encoding, str):
                 job.outbox.put(End(encoding))
                 job.unencoded.clear()
             else:
-                job.outbox.put(self._download([encoding]))
+                job.outbox.put(encoding)
             if not job.unencoded:
                 self._encoding.popleft()
 
@@ -197,12 +196,14 @@ class Service(Connector):
 
     def _refusal(self, call: Prefill | Encode) -> str | None:
         """The caller's front end has checked the request, but against limits of its own."""
-        capacity, model = self._runner.capacity, self._runner.model.module
+        capacity = self._ready.capacity
         if isinstance(call, Encode):
-            return None if call.media and model.takes_images else "it has no picture to encode"
+            if not self._runner:
+                return "a model that is split among devices encodes for no peer"
+            return None if call.media and self._ready.takes_images else "it has nothing to encode"
         if not 0 < len(call.prompt) < capacity.max_model_len:
             return f"its max_model_len of {capacity.max_model_len} does not fit the prompt"
-        if not 0 <= min(call.prompt) <= max(call.prompt) < model.vocab_size:
+        if not 0 <= min(call.prompt) <= max(call.prompt) < self._ready.vocab_size:
             return "a token is not in its vocabulary"
         if not all(0 <= item.start <= item.stop <= len(call.prompt) for item in call.media):
             return "a picture is not within the prompt"
