@@ -17,6 +17,7 @@ from headrace.engine.grammar.constraints import Constraints
 from headrace.engine.loading import load_runner
 from headrace.engine.transfer.connectors import connect
 from headrace.engine.transfer.service import Service
+from headrace.engine.transfer.site import Site
 from headrace.protocol.messages import Failed, Load, Vocabulary
 from headrace.protocol.request import Request, Update
 from headrace.runner.finisher import PendingStep
@@ -65,8 +66,10 @@ class Engine:
         if config.enable_lora:
             self.scheduler.places = Places(config.max_loras, self._runner.read_adapter)
         self.service: Service | None = None
-        if isinstance(self._runner, Runner) and self._runner.blocks:
-            self.service = connect(config, folder, self._runner, self.scheduler, wake)
+        if mover := self._runner.blocks:
+            alone = self._runner if isinstance(self._runner, Runner) else None
+            site = Site(loaded.ready, mover, alone)
+            self.service = connect(config, folder, site, self.scheduler, wake)
 
         overlap = loaded.runs_ahead if config.async_scheduling is None else config.async_scheduling
         self._depth = self._stages + overlap

@@ -14,6 +14,7 @@ from headrace.platforms.base import Platform
 from headrace.platforms.devices import take_device
 from headrace.plugin.assembly import assemble
 from headrace.protocol.messages import Ready
+from headrace.protocol.transfer import Format
 from headrace.runner.runner import Runner
 from headrace.runner.speculation.prepare import Speculating, prepare_speculation
 
@@ -26,6 +27,7 @@ class Loaded(Struct, tag=True):
     ready: Ready
     runs_ahead: bool
     description: str
+    format: Format | None = None  # of its blocks, if they are to move
 
 
 @torch.inference_mode()
@@ -56,4 +58,5 @@ def load_runner(
     adaptable = tuple(model.lora.adaptable) if model.lora else ()
     ready = Ready(runner.capacity, model.module.vocab_size, model.module.takes_images, adaptable)
     description = f"{platform.description}; {str(model.dtype).removeprefix('torch.')}"
-    return runner, Loaded(ready, platform.runs_ahead, description)
+    blocks = runner.blocks.format if runner.blocks else None
+    return runner, Loaded(ready, platform.runs_ahead, description, blocks)

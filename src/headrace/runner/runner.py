@@ -11,7 +11,7 @@ from msgspec import structs
 from headrace.config.engine import EngineConfig
 from headrace.config.transfer import transfer_setting
 from headrace.errors import StartupError
-from headrace.layers.state import allocate_state, state_bytes
+from headrace.layers.state import allocate_state
 from headrace.models.base import Model
 from headrace.models.loader import LoadedModel
 from headrace.models.sizing import cache_dtype
@@ -19,7 +19,7 @@ from headrace.platforms.base import Platform
 from headrace.protocol.lora import AdapterLoad
 from headrace.protocol.request import Request, Sampling
 from headrace.protocol.step import Admission, Scoring, StateCopy, StepPlan
-from headrace.runner.blocks import Blocks
+from headrace.runner.blocks import Blocks, format_of
 from headrace.runner.determinism import settle, watch
 from headrace.runner.finisher import Drawer, Finisher, LaunchSampling, PendingStep, Pooler, Relay
 from headrace.runner.forward import Forward
@@ -85,7 +85,7 @@ class Runner:
         self.blocks: Blocks | None = None
         if transfer_setting(config):
             page_bytes = platform.page_size * layout.elements_per_token * cache_format[1].itemsize
-            self.blocks = Blocks(platform, page_bytes, state_bytes(self._model.stateful_layers()))
+            self.blocks = Blocks(platform, format_of(model, page_bytes))
 
         if compiled:
             allocate(WARM_UP_PAGES, *cache_format)

@@ -10,6 +10,7 @@ import psutil
 import pytest
 
 from headrace.config.engine import EngineConfig
+from headrace.config.transfer import SECRET
 from headrace.engine.core import Engine
 from headrace.engine.ranks import executor
 from headrace.engine.ranks.crew import WORKER, Crew, start_locally
@@ -20,6 +21,7 @@ from headrace.models.gguf.source import fetch_model
 from headrace.protocol.messages import Vocabulary
 from headrace.protocol.request import Constraint, Request, Sampling
 from tests.checkpoints import SMALL_ENGINE, VOCAB, random_prompts, write_checkpoint, write_tokenizer
+from tests.engine.transfer.test_peers import consumer, producing
 from tests.matching import Reference, assert_matches, run, start_engine
 from tests.models.adapter import tiny
 from tests.models.heads import test_drafts as heads
@@ -60,6 +62,33 @@ def dense(tmp_path_factory):
     fields = {"use_sliding_window": True, "sliding_window": 24, "max_window_layers": 1}
     fields |= {"num_hidden_layers": 4, "vocab_size": VOCAB + 1, "tie_word_embeddings": True}
     return write_tokenizer(write_checkpoint(tmp_path_factory.mktemp("dense"), "qwen2", **fields))
+
+
+@pytest.mark.parametrize(
+    ("model_type", "sizes"),
+    [(None, {"tensor_parallel_size": 2}), ("qwen3_next", {"pipeline_parallel_size": 2})],
+)
+def test_split_engines_hand_pages_over_and_keep_them_in_host_memory(
+    crew, dense, tmp_path, monkeypatch, model_type, sizes
+):
+    halves = iter([crew.workers[:2], crew.workers[2:]])
+    monkeypatch.setattr(executor, "start_locally", lambda config: Crew(next(halves)))
+    monkeypatch.setenv(SECRET, "sixteen letters!")
+    folder, reference, asked = dense, Reference(dense), random_prompts(100, 40)
+    if model_type:
+        tiny.save(original := tiny.miniature(model_type, max_position_embeddings=256), tmp_path)
+        folder, reference = tmp_path, tiny.Original(type(original), tmp_path)
+        asked = tiny.prompts(100, 40)
+    with producing(folder, **ON_CPU | sizes) as (producer, address):
+        engine = consumer(folder, address, kv_offloading_size=0.05, **ON_CPU | sizes)
+        for _ in range(2):
+            for answer in run(engine, asked, 3, logprobs=3):
+                assert_matches(answer, reference)
+                assert answer.cached_tokens == (len(answer.prompt) - 1) // 16 * 16
+            for pool in (engine.scheduler._cache.pool, engine.scheduler._cache.states):
+                pool.release(sorted(pool.take(pool.available), reverse=True))  # to land elsewhere
+        assert producer.load.prefix_queries == 140  # the second time, it was not asked
+    assert engine.load.traffic.failures == 0
 
 
 def assert_serves(engine, reference, prompts=PROMPTS):

@@ -27,6 +27,7 @@ class Worker:
         """`device` is the index of its accelerator. `fate` says how it ended, once it has."""
         self.address, self.device, self._fate = address, device, fate
         self._channel = Channel[Answer, Order](connection, Answer)
+        self._sending = threading.Lock()
         self._reader = threading.Thread(target=self._read, daemon=True)
 
     def listen(self, hear: Callable[[Answer], None]) -> None:
@@ -36,7 +37,7 @@ class Worker:
             self._reader.start()
 
     def send(self, frame: bytes) -> None:
-        with suppress(OSError):  # the reader will say why it died
+        with self._sending, suppress(OSError):  # the reader will say why it died
             self._channel.write(frame)
 
     def dismiss(self) -> None:

@@ -12,6 +12,7 @@ from queue import Empty, SimpleQueue
 from msgspec import structs
 
 from headrace.config.engine import EngineConfig
+from headrace.config.transfer import transfer_setting
 from headrace.engine.channel import frame
 from headrace.engine.loading import Loaded
 from headrace.engine.ranks.crew import Crew, start_locally
@@ -27,6 +28,7 @@ from headrace.engine.ranks.messages import (
     Stepped,
 )
 from headrace.engine.ranks.reads import Reads
+from headrace.engine.transfer.ranks import RankBlocks
 from headrace.errors import EngineError, HeadraceError, StartupError
 from headrace.platforms.collectives import LOOPBACK, PATIENCE, Seat, open_store
 from headrace.protocol.array import Array
@@ -56,8 +58,11 @@ class Executor:
         self._reads = Reads(len(crew.workers))
         alarms: list[Callable[[Failed], None]] = []
         self._store = open_store(crew.address)
+        blocks = RankBlocks([worker.send for worker in crew.workers])
+        self.blocks = blocks if transfer_setting(config) else None
+        hear = partial(_hear, self._answers, self._reads, alarms)
         for worker, (settings, seat) in zip(crew.workers, _seats(config, crew), strict=True):
-            worker.listen(partial(_hear, self._answers, self._reads, alarms))
+            worker.listen(partial(blocks.overhear, seat.rank, hear))
             store = crew.address, self._store.port
             worker.send(frame(Join(settings, str(folder.absolute()), seat, store)))
         try:

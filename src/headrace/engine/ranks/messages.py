@@ -4,6 +4,7 @@ from msgspec import Struct
 
 from headrace.config.engine import EngineConfig
 from headrace.engine.loading import Loaded
+from headrace.engine.transfer.ranks import Copied, Copy
 from headrace.platforms.collectives import Seat
 from headrace.protocol.array import Array
 from headrace.protocol.lora import AdapterLoad
@@ -54,5 +55,5 @@ class AdapterRead(Struct, tag=True):
     fault: str | None
 
 
-Order = Join | Launch | Drafts | Sample | ReadAdapter
-Answer = Loaded | Drafts | Stepped | AdapterRead | Failed
+Order = Join | Launch | Drafts | Sample | ReadAdapter | Copy
+Answer = Loaded | Drafts | Stepped | AdapterRead | Copied | Failed

@@ -35,6 +35,7 @@ from headrace.engine.ranks.messages import (
     Sample,
     Stepped,
 )
+from headrace.engine.transfer.ranks import Copied, Copier, Copy
 from headrace.errors import HeadraceError
 from headrace.log import configure_logging
 from headrace.models.files import METADATA
@@ -65,6 +66,8 @@ class Rank:
         # Where the device runs on its own, waiting for one step must not hold up the next.
         waiter = ThreadPoolExecutor(1, "rank-waiter", partial(take_device, config))
         self._waiter = waiter if loaded.runs_ahead else None
+        blocks = self._runner.blocks
+        self._copier = Copier(blocks, partial(take_device, config)) if blocks else None
         answer(loaded)
 
     def launch(self, order: Launch) -> None:
@@ -93,6 +96,14 @@ class Rank:
             self._answer(AdapterRead(order.load.place, None if error is None else str(error)))
 
         self._runner.read_adapter(order.load).add_done_callback(report)
+
+    def copy(self, order: Copy) -> None:
+        def report(copied: Future[Copied]) -> None:
+            with last_words(self._answer):
+                self._answer(copied.result())
+
+        assert self._copier
+        self._copier.begin(order).add_done_callback(report)
 
     def _report(self, pending: PendingStep) -> None:
         with last_words(self._answer), torch.inference_mode():
@@ -137,6 +148,8 @@ def serve(inbox: SimpleQueue[Order], answer: Callable[[Answer], None]) -> None:
                 rank.sample(order)
             case ReadAdapter():
                 rank.read_adapter(order)
+            case Copy():
+                rank.copy(order)
 
 
 def main() -> None:
