@@ -13,7 +13,7 @@ from tests.models.test_mixtures import FAMILIES
 REWIRED = {"model_impl": "transformers"}
 QUANTIZED = {"quantization": "int4", "device": "cpu", "dtype": "bfloat16"}
 MODELS = {
-    "qwen3": ("qwen3", {"head_dim": 64}, {"dtype": "bfloat16"}),
+    "qwen3": ("qwen3", {"head_dim": 64}, {"dtype": "bfloat16", "async_scheduling": True}),
     "int4": ("qwen3_moe", FAMILIES["qwen3_moe"], QUANTIZED),
     "qwen2_moe": ("qwen2_moe", FAMILIES["qwen2_moe"], {"dtype": "bfloat16"}),
     "deepseek_v3": ("deepseek_v3", FAMILIES["deepseek_v3"], {"dtype": "float32"}),
@@ -45,7 +45,7 @@ def answers(engine, picks, salt, scored=True, interrupted=False):
     for step in itertools.takewhile(lambda _: not engine.idle, itertools.count()):
         if interrupted and step == 8:
             for prompt in random_prompts(5, 9, 3, 2, seed=1):
-                engine.scheduler.add(Request(next(IDS), prompt, 3, priority=-1))
+                engine.scheduler.add(Request(next(IDS), prompt, NEW_TOKENS, priority=-1))
         for update in engine.step():
             if update.id in found:
                 answer = found[update.id][1]
