@@ -12,13 +12,15 @@ from headrace.ops.matmul import LinearWeight
 from headrace.platforms.gpu import activation, experts, latent, norm, recurrent, rope
 from headrace.platforms.gpu.attention.decode import decode
 from headrace.platforms.gpu.attention.prefill import prefill
-from headrace.platforms.gpu.attention.tiling import Tile
+from headrace.platforms.gpu.attention.tiling import Tile, device_size
 from headrace.platforms.gpu.experts import routing
 from headrace.platforms.gpu.ops import TritonOps
 from headrace.platforms.hopper import vector
+from headrace.platforms.hopper.tiles import choose_tile
 from headrace.protocol.cache import PagedKV
 
 PAGE_SIZE = 64  # prefill attention copies a page at a time, and is a tenth slower with 16
+FEW_TOKENS = 16  # up to here, our own matrix product is faster than cuBLAS
 # Two warp groups hold half of the sums each, and read an entry once for 64 (token, head) pairs.
 LATENT_PREFILL = {PagedKV(1, 576, value_head_dim=512, latent=True): Tile(64, 32, 8, 3)}
 
@@ -26,6 +28,7 @@ LATENT_PREFILL = {PagedKV(1, 576, value_head_dim=512, latent=True): Tile(64, 32,
 GLUON_VERIFIED = triton.__version__.startswith(("3.6.", "3.7."))
 if GLUON_VERIFIED:
     from headrace.platforms.hopper import gated
+    from headrace.platforms.hopper import matmul as few
     from headrace.platforms.hopper import prefill as tuned
 else:
     logging.getLogger(__name__).info(
@@ -35,15 +38,24 @@ else:
     )
 
 
+def _few(x: Tensor, weight: LinearWeight, gated: bool) -> Tensor:
+    tile = choose_tile(len(x), len(weight.matrix), device_size(x.device).processors)
+    return few.linear(x, weight, gated, tile)
+
+
 def linear(x: Tensor, weight: LinearWeight) -> Tensor:
     if vector.covers(x, weight):
         return vector.project(x, weight, gated=False)
+    if GLUON_VERIFIED and 0 < len(x) <= FEW_TOKENS and few.covers(weight):
+        return _few(x, weight, gated=False)
     return matmul.linear(x, weight)
 
 
 def gated_linear(x: Tensor, weight: LinearWeight) -> Tensor:
     if vector.covers(x, weight):
         return vector.project(x, weight, gated=True)
+    if GLUON_VERIFIED and 0 < len(x) <= FEW_TOKENS and few.covers(weight):
+        return _few(x, weight, gated=True)
     if GLUON_VERIFIED and gated.covers(x, weight):
         return gated.gated_linear(x, weight.matrix)
     return activation.silu_and_mul(matmul.linear(x, weight), chained=True)
