@@ -29,7 +29,7 @@ SAMPLINGS = (
     Sampling(temperature=1.0, seed=2, repetition_penalty=1.2),
     Sampling(temperature=0.7, top_k=20, seed=3),
 )
-NEW_TOKENS = 12
+NEW_TOKENS = 16
 IDS = itertools.count(1 << 20)
 
 
@@ -43,7 +43,7 @@ def answers(engine, picks, salt, scored=True, interrupted=False):
         )
         engine.scheduler.add(request)
     for step in itertools.takewhile(lambda _: not engine.idle, itertools.count()):
-        if interrupted and step == 8:
+        if interrupted and step == 5:
             for prompt in random_prompts(5, 9, 3, 2, seed=1):
                 engine.scheduler.add(Request(next(IDS), prompt, NEW_TOKENS, priority=-1))
         for update in engine.step():
