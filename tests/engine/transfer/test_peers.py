@@ -26,6 +26,7 @@ from tests.serving.fixtures import serving, wait_for
 
 PHRASE = "correct horse battery staple"
 PAGE = 2 * 2 * 2 * 32 * 16 * 4  # bytes
+_producers = []
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -38,25 +39,16 @@ def secret():
 
 @contextmanager
 def producing(folder, **settings):
-    """An engine with a thread that steps it, and its address."""
+    """An engine that steps whenever a `consumer` does, and its address."""
     role = {"kv_role": "kv_producer", "kv_port": 0}
     engine = start_engine(folder, kv_transfer_config=role, **{"dtype": "float32"} | settings)
-    stop, stirred = threading.Event(), threading.Event()
-    engine.service._wake = stirred.set
-
-    def loop():
-        while stirred.wait() and not stop.is_set():
-            stirred.clear()
-            while not engine.idle:
-                engine.step()
-
-    (thread := threading.Thread(target=loop, daemon=True)).start()
-    with engine.service.listener as listener:
-        yield engine, address_of(listener)
-        wait_for(lambda: engine.idle and not engine.service._jobs)
-    stop.set()
-    stirred.set()
-    thread.join()
+    _producers.append(engine)
+    try:
+        with engine.service.listener as listener:
+            yield engine, address_of(listener)
+            wait_for(lambda: engine.step() or (engine.idle and not engine.service._jobs))
+    finally:
+        _producers.remove(engine)
     assert engine.load.pages_in_use == 0
 
 
@@ -67,7 +59,17 @@ def address_of(listener):
 def consumer(folder, *addresses, timeout=60, **settings):
     role = {"kv_role": "kv_consumer", "prefill_peers": [*addresses], "min_tokens": 16}
     role["timeout"] = timeout
-    return start_engine(folder, kv_transfer_config=role, **{"dtype": "float32"} | settings)
+    engine = start_engine(folder, kv_transfer_config=role, **{"dtype": "float32"} | settings)
+    own_step = engine.step
+
+    def step():
+        # On one thread, since a process's CPU kernels and their recorder serve only one.
+        for other in _producers:
+            assert not other.step()
+        return own_step()
+
+    engine.step = step
+    return engine
 
 
 @contextmanager
@@ -161,8 +163,7 @@ def test_windows_and_states_are_handed_over(tmp_path, kind, device):
     else:
         save(original := miniature(kind, max_position_embeddings=256), tmp_path)
         reference, requests = Original(type(original), tmp_path), prompts(100, 40)
-    # A platform sets its stream for the thread that made it, and here another takes the steps.
-    with producing(tmp_path, device=device, enforce_eager=True) as (_, address):
+    with producing(tmp_path, device=device) as (_, address):
         engine = consumer(tmp_path, address, device=device, max_num_batched_tokens=24)
         for _ in range(2):  # the second time, the producer has it all cached
             for answer in run(engine, requests, 3, logprobs=2):
