@@ -9,7 +9,7 @@
     (LANES == 16 ? defined(__AVX512BW__) : defined(__AVX2__))
 #include <immintrin.h>
 
-enum { TILE_ROWS = 4, BLOCK_BYTES = 128 << 10, LARGEST = 127 };
+enum { LARGEST = 127, TOGETHER = 4 };  // the largest code of an input, and rows in flight
 
 #if LANES == 16
 typedef __m512i Register;
@@ -41,17 +41,17 @@ typedef struct {
 
 INLINE int32_t higher(int32_t a, int32_t b) { return a > b ? a : b; }
 
-// Writes a row's spans `stride` apart. A row past the last is zeros.
-static void round_row(const Quantized *a, Rounded *to, Index stride, Index row) {
+static void round_row(const Quantized *a, void *entries, Index rows, const Element *x) {
     typedef int8_t Bytes __attribute__((vector_size(LANES)));
     const float ROUNDER = 0x1.8p23f;  // a sum with it holds the nearest integer in its low bits
     Index span = span_of(a);
-    for (Index k = 0; k < depth_of(a); k += span, to += stride) {
+    Rounded *to = entries;
+    for (Index k = 0; k < depth_of(a); k += span, to += rows) {
         Floats values[RUN / LANES], sum = splat(0);
         Ints sizes = {0};  // as integers, among which NaN is the largest
         for (Index i = 0; i < span / LANES; i++) {
-            Index at = k + i * LANES, left = row < a->rows ? max(a->inputs - at, 0) : 0;
-            values[i] = load(a->x + (left ? row * a->inputs + at : 0), left);
+            Index at = k + i * LANES, left = max(a->inputs - at, 0);
+            values[i] = load(x + (left ? at : 0), left);
             Ints size = (Ints)values[i] & INT32_MAX;
             sizes = (Ints)where(size > sizes, (Floats)size, (Floats)sizes);
         }
@@ -91,111 +91,56 @@ INLINE void add_span(Floats totals[2], const Ints sums[2], const Affine *affine,
     }
 }
 
-// One row, which decodes the weights in registers.
-INLINE void multiply_row(const Quantized *a, const Rounded *x, Index panel, const int span,
-                         const int kind) {
-    Reader reader = start_panel(a, panel);
-    Floats totals[2] = {splat(0), splat(0)};
-    for (Index k = 0; k < depth_of(a); k += span, x++) {
-        enter_span(a, &reader, k);
-        Ints sums[2] = {0};
-        UNROLLED (int piece = 0; piece < span / PIECE; piece++) {
-            Bits codes[2][2];
-            read_bytes(codes, a, reader.run, within(k, span) + piece * PIECE, kind);
-            UNROLLED (int i = 0; i < 4; i++)
-                sums[i % 2] = dot(sums[i % 2], codes[i / 2][i % 2], x->words[2 * piece + i / 2]);
-        }
-        add_span(totals, sums, &reader.affine, x);
-    }
-    finish(a, 0, panel, (Floats[]){totals[0], totals[1]});
+INLINE void multiply_rows(Floats (*totals)[2], Bits codes[RUN / 4][2], const Affine *affine,
+                          const Rounded *x, const int rows, const int span) {
+    Ints sums[TOGETHER][2] = {0};
+    UNROLLED (int word = 0; word < span / 4; word++)
+        UNROLLED (int r = 0; r < rows; r++)
+            UNROLLED (int half = 0; half < 2; half++)
+                sums[r][half] = dot(sums[r][half], codes[word][half], x[r].words[word]);
+    UNROLLED (int r = 0; r < rows; r++) add_span(totals[r], sums[r], affine, x + r);
 }
 
-// One span of a panel, decoded for several tiles of rows.
-typedef struct {
-    Bits codes[RUN / 4][2];
-    Affine affine;
-} Decoded;
-
-INLINE void decode_panel(const Quantized *a, Decoded *to, Index panel, const int span,
-                         const int kind) {
+// A span is decoded once, into registers where there are enough, and meets every row there.
+INLINE void multiply_spans(const Quantized *a, Floats (*totals)[2], const Rounded *x, Index rows,
+                           Index panel, const int span, const int kind) {
     Reader reader = start_panel(a, panel);
-    for (Index k = 0; k < depth_of(a); k += span, to++) {
+    for (Index k = 0, depth = depth_of(a); k < depth; k += span, x += rows) {
         enter_span(a, &reader, k);
+        Bits codes[RUN / 4][2];
         UNROLLED (int piece = 0; piece < span / PIECE; piece++)
-            read_bytes(to->codes + 2 * piece, a, reader.run, within(k, span) + piece * PIECE, kind);
-        to->affine = reader.affine;
+            read_bytes(codes + 2 * piece, a, reader.run, within(k, span) + piece * PIECE, kind);
+        Index r = 0;
+        ROLLED (; r + TOGETHER <= rows; r += TOGETHER)
+            multiply_rows(totals + r, codes, &reader.affine, x + r, TOGETHER, span);
+        ROLLED (; r < rows; r++) multiply_rows(totals + r, codes, &reader.affine, x + r, 1, span);
     }
 }
 
-// `x` is [spans, TILE_ROWS]. It also fetches `pace` bytes from `ahead` with each span.
-INLINE void multiply_tile(const Quantized *a, const Rounded *x, const Decoded *weights, Index row,
-                          Index panel, const char *ahead, Index pace, const int span) {
-    Floats totals[TILE_ROWS][2] = {0};
-    for (Index k = 0; k < depth_of(a); k += span, x += TILE_ROWS, weights++, ahead += pace) {
-        for (Index line = 0; line < pace; line += CACHE_LINE)
-            __builtin_prefetch(ahead + line, 0, 2);
-        Ints sums[TILE_ROWS][2] = {0};
-        UNROLLED (int word = 0; word < span / 4; word++)
-            UNROLLED (int r = 0; r < TILE_ROWS; r++)
-                UNROLLED (int h = 0; h < 2; h++)
-                    sums[r][h] = dot(sums[r][h], weights->codes[word][h], x[r].words[word]);
-        UNROLLED (int r = 0; r < TILE_ROWS; r++)
-            add_span(totals[r], sums[r], &weights->affine, x + r);
-    }
-    UNROLLED (int r = 0; r < TILE_ROWS; r++)
-        if (row + r < a->rows) finish(a, row + r, panel, (Floats[]){totals[r][0], totals[r][1]});
-}
-
-INLINE void read_panel(const Quantized *a, const Rounded *x, Decoded *decoded, Index panel,
-                       const int span, const int kind) {
-    if (a->rows == 1) multiply_row(a, x, panel, span, kind);
-    else decode_panel(a, decoded, panel, span, kind);
-}
-
-INLINE void multiply_panel(const Quantized *a, const Rounded *x, Decoded *decoded, Range tiles,
-                           Index panel, const int span) {
+INLINE void multiply_kind(const Quantized *a, Floats (*totals)[2], const Rounded *x, Index rows,
+                          Index panel, const int span) {
     switch (a->kind) {
-        case NIBBLES: read_panel(a, x, decoded, panel, span, NIBBLES); break;
-        case SPLIT: read_panel(a, x, decoded, panel, span, SPLIT); break;
-        default: read_panel(a, x, decoded, panel, span, BYTES);
+        case NIBBLES: multiply_spans(a, totals, x, rows, panel, span, NIBBLES); break;
+        case SPLIT: multiply_spans(a, totals, x, rows, panel, span, SPLIT); break;
+        default: multiply_spans(a, totals, x, rows, panel, span, BYTES);
     }
-    if (a->rows == 1) return;
-    // The tiles share the fetch of the next panel.
-    Index spans = depth_of(a) / span, count = tiles.end - tiles.first;
-    Index pace = ceil_div(a->bits * span * 2 * LANES / 8, count);
-    const char *next = (const char *)(start_panel(a, panel + 1).run + a->bits * 2);
-    for (Index t = 0; t < count; t++)
-        multiply_tile(a, x + t * spans * TILE_ROWS, decoded, (tiles.first + t) * TILE_ROWS, panel,
-                      next + t * spans * pace, pace, span);
 }
 
-int integer_linear(const Quantized *a, Team team) {
-    if (!a->rounds_inputs || a->kind == E4M3) return 0;
+static void multiply(const Quantized *shared, Floats (*totals)[2], const void *x, Index rows,
+                     Index panel) {
+    const Quantized a = *shared;  // a copy, which the compiler knows that no store changes
+    if (span_of(&a) == RUN) multiply_kind(&a, totals, x, rows, panel, RUN);
+    else multiply_kind(&a, totals, x, rows, panel, RUN / 2);
+}
+
+const Method *integer_method(const Quantized *a) {
+    static const Method method = {sizeof(Rounded), round_row, multiply};
 #ifdef NARROW_DOT
-    if (a->kind == BYTES) return 0;
+    if (a->kind == BYTES) return NULL;
 #endif
-    Index panels = ceil_div(a->outputs, 2 * LANES), spans = depth_of(a) / span_of(a);
-    Index tile_bytes = spans * TILE_ROWS * sizeof(Rounded), height = a->rows == 1 ? 1 : TILE_ROWS;
-    Index tiles = ceil_div(a->rows, TILE_ROWS), most = min(tiles, max(8, BLOCK_BYTES / tile_bytes));
-    Index blocks = ceil_div(tiles, max(most, 1));
-    Index bytes = spans * sizeof(Decoded) + most * tile_bytes;
-    Decoded *decoded = (Decoded *)scratch(ceil_div(bytes, sizeof(Floats)));
-    Rounded *x = (Rounded *)(decoded + spans);
-    // Tasks are (block of rows, panel), so a thread rounds only the blocks that its share touches.
-    Range tasks = share(team, blocks * panels);
-    for (Index task = tasks.first; task < tasks.end; task++) {
-        Range part = cut((Range){0, tiles}, task / panels, blocks);
-        Index panel = task % panels;
-        if (task == tasks.first || panel == 0)
-            for (Index row = 0; row < (part.end - part.first) * height; row++)
-                round_row(a, x + row / height * spans * height + row % height, height,
-                          part.first * TILE_ROWS + row);
-        if (span_of(a) == RUN) multiply_panel(a, x, decoded, part, panel, RUN);
-        else multiply_panel(a, x, decoded, part, panel, RUN / 2);
-    }
-    return 1;
+    return a->rounds_inputs && a->kind != E4M3 ? &method : NULL;
 }
 
 #else
-int integer_linear(const Quantized *a, Team team) { return 0; }
+const Method *integer_method(const Quantized *a) { return NULL; }
 #endif

@@ -81,13 +81,6 @@ INLINE Affine read_affine(const Quantized *a, Index entry) {
     return affine;
 }
 
-__attribute__((noinline))
-static void finish(const Quantized *a, Index row, Index panel, const Floats totals[2]) {
-    const Floats *ends = a->ends + 4 * panel;
-    Floats first = totals[0] * ends[0] + ends[2], second = totals[1] * ends[1] + ends[3];
-    store_panel((const Operands *)a, row, panel, first, second);
-}
-
 // Walks along one panel, a span at a time.
 typedef struct {
     const Bits *run;
@@ -108,11 +101,24 @@ INLINE void enter_span(const Quantized *a, Reader *reader, Index k) {
     }
     if (k == reader->group_end && k < a->inputs) {
         Index pair = 2 * LANES * (a->table_type == FLOAT32 ? 4 : 2);
-        __builtin_prefetch((const char *)a->scales + (reader->entry + PREFETCH_GROUPS) * pair);
+        Index ahead = (reader->entry + PREFETCH_GROUPS) * pair;
+        for (Index line = ahead; line < ahead + pair; line += CACHE_LINE) {
+            __builtin_prefetch((const char *)a->scales + line);
+            if (a->minimums) __builtin_prefetch((const char *)a->minimums + line);
+        }
         reader->affine = read_affine(a, reader->entry++);
         reader->group_end += a->group;
     }
 }
 
-// Returns 0, having done nothing, where the CPU, the type or the codes do not suit it.
-int integer_linear(const Quantized *a, Team team);
+// One way to multiply. Rows are prepared as [spans, rows] entries of its own type.
+typedef struct {
+    Index entry_bytes;
+    void (*prepare_row)(const Quantized *a, void *entries, Index rows, const Element *x);
+    // Adds a panel's products to `totals`, a span at a time, so that each is read from memory once.
+    void (*multiply)(const Quantized *a, Floats (*totals)[2], const void *entries, Index rows,
+                     Index panel);
+} Method;
+
+// Null where the CPU, the type or the codes do not suit it.
+const Method *integer_method(const Quantized *a);
