@@ -2,22 +2,29 @@
 
 Build llama.cpp with GGML_NATIVE=ON, and name the folder that holds llama-batched-bench. The engines
 take turns, on the same threads. Headrace's times are those of `LLM.generate`, sampling included;
-llama.cpp's cover its forward passes alone, with the better of its two kinds of attention.
+llama.cpp's cover its forward passes alone. Both its kinds of attention run on the first file, and
+the better in each cell serves for the rest.
 
-Usage: llama_cpp.py BIN FILE.gguf [FILE.gguf ...] [--repeats N]
+One stream is also given as a share of the memory's bandwidth, taking a token to read its file once.
+
+Usage: llama_cpp.py BIN FILE.gguf ... [--brief FILE.gguf ...] [--repeats N]
 """
 
 import argparse
 import json
+import os
 import random
+import shlex
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 from typing import NamedTuple
 
 from headrace import LLM, SamplingParams
 from headrace.platforms.cpu.cores import allowed_cores
+from headrace.platforms.cpu.native.build import FLAGS
 
 
 class Cell(NamedTuple):
@@ -37,6 +44,17 @@ CELLS = {
     "prefill": Cell(1, 512, 1, 2, 0),
     "16 requests": Cell(16, 128, 128, 2, 1.5),
 }
+BRIEF = {"one stream": (4, 32), "prefill": (256, 1), "16 requests": (32, 32)}  # prompt and output
+SATURATED = 0.85  # of the bandwidth: where llama.cpp reaches this, matching it is enough
+
+
+def bandwidth() -> float:
+    """Bytes a second that all the threads together can read."""
+    with tempfile.TemporaryDirectory() as folder:
+        source, program = Path(__file__).with_name("bandwidth.c"), Path(folder, "bandwidth")
+        compiler = shlex.split(os.environ.get("CC", "cc"))
+        subprocess.run([*compiler, *FLAGS, "-pthread", source, "-o", program], check=True)
+        return float(subprocess.check_output([program, str(allowed_cores())]))
 
 
 def ours(llm: LLM, cell: Cell) -> float:
@@ -58,26 +76,45 @@ def theirs(folder: Path, file: Path, cell: Cell, flash: str) -> float:
     return row["t_pp"] + row["t_tg"] * (cell.output > 1)
 
 
+def compare(
+    llm: LLM, file: Path, cell: Cell, kinds: list[str], args: argparse.Namespace
+) -> tuple[float, float]:
+    """Each engine's best speed. Leaves only the better of llama.cpp's attentions in `kinds`."""
+    runs = [(ours(llm, cell), theirs(args.bin, file, cell, k), k) for k in kinds * args.repeats]
+    _, peer, kind = min(runs, key=lambda run: run[1])
+    kinds[:] = [kind]
+    return cell.tokens / min(runs)[0], cell.tokens / peer
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("bin", type=Path)
-    parser.add_argument("files", type=Path, nargs="+", help="with bf16 in the names of plain ones")
-    parser.add_argument("--repeats", type=int, default=1, help="of each kind of llama.cpp's runs")
+    parser.add_argument("files", type=Path, nargs="*", help="with bf16 in the names of plain ones")
+    parser.add_argument("--brief", type=Path, nargs="+", default=[], help="get fewer tokens")
+    parser.add_argument("--repeats", type=int, default=1)
     args = parser.parse_args()
-    print("| File | Tokens a second | Headrace | llama.cpp | Ratio | Target |\n" + "|---" * 6 + "|")
-    met = True
-    for file in args.files:
+    memory = bandwidth()
+    print(f"Memory reads at {memory / 1e9:.1f} GB/s on {allowed_cores()} threads.\n")
+    print("| File | Requests x (in, out) | Headrace | llama.cpp | Ratio | Target | Of bandwidth |")
+    print("|---" * 7 + "|")
+    met, attentions = True, {name: ["on", "off"] for name in CELLS}
+    for file in args.files + args.brief:
         with LLM(str(file), device="cpu", log_level="warning") as llm:
             ours(llm, CELLS["one stream"]._replace(output=4))
             for name, cell in CELLS.items():
-                kinds = ["on", "off"] * args.repeats
-                runs = [(ours(llm, cell), theirs(args.bin, file, cell, flash)) for flash in kinds]
-                own, peer = (cell.tokens / min(times) for times in zip(*runs, strict=True))
+                if file in args.brief:
+                    cell = Cell(cell.requests, *BRIEF[name], *cell[3:])
+                own, peer = compare(llm, file, cell, attentions[name], args)
                 target = cell.plain_target if "bf16" in file.name.lower() else cell.quantized_target
+                shares, most = "", memory / file.stat().st_size
+                if name == "one stream":
+                    shares = f"{own / most:.0%}, {peer / most:.0%}"
+                    target = 1 if peer >= SATURATED * most else target
                 met &= own >= target * peer
                 verdict = f"{target or ''}{'' if own >= target * peer else ': missed'}"
-                figures = f"{own:.0f} | {peer:.0f} | {own / peer:.2f}"
-                print(f"| {file.stem} | {name} | {figures} | {verdict} |", flush=True)
+                sizes = f"{cell.requests} x ({cell.prompt}, {cell.output})"
+                figures = f"{own:.1f} | {peer:.1f} | {own / peer:.2f}"
+                print(f"| {file.stem} | {sizes} | {figures} | {verdict} | {shares} |", flush=True)
     return int(not met)
 
 

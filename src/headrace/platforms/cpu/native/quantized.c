@@ -86,8 +86,9 @@ INLINE void multiply_spans(const Quantized *a, Floats (*totals)[2], const Widene
             multiply_tile(a, totals + r, x + r, &reader, k, TILE_ROWS, kind);
         if (TILE_ROWS > 4 && r + 4 <= rows)
             multiply_tile(a, totals + r, x + r, &reader, k, 4, kind), r += 4;
-        if (r + 2 <= rows) multiply_tile(a, totals + r, x + r, &reader, k, 2, kind), r += 2;
-        if (r < rows) multiply_tile(a, totals + r, x + r, &reader, k, 1, kind);
+        if (rows - r == 3) multiply_tile(a, totals + r, x + r, &reader, k, 3, kind);
+        if (rows - r == 2) multiply_tile(a, totals + r, x + r, &reader, k, 2, kind);
+        if (rows - r == 1) multiply_tile(a, totals + r, x + r, &reader, k, 1, kind);
     }
 }
 
