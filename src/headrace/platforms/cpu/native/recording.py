@@ -81,8 +81,8 @@ class _Recording(Watcher):
     def observe(self, func: Any, args: Any, kwargs: Any, result: Any) -> Any:
         if self._recorder.held > MOST_BYTES:
             self.note("holds too much memory")
-        elif func.overloadpacket in ALLOCATIONS and result.nbytes and result.is_contiguous():
-            return self._recorder.lend(result)
+        elif func.overloadpacket in ALLOCATIONS and result.is_contiguous():
+            return self._recorder.lend(result) if result.nbytes else result
         elif UNREPEATABLE.intersection(func.tags):
             self.note(f"cannot be repeated ({func.overloadpacket.__name__})")
         elif func._schema.is_mutable:
