@@ -13,8 +13,8 @@ from headrace.ops.layouts import E8M0_BIAS, FP4_VALUES, Quantized, Scaled
 from headrace.ops.matmul import silu_and_mul
 from headrace.ops.quantized import QuantizedExperts, QuantizedWeight, expert_layers
 from headrace.platforms.codes import Codes, read_codes
-from headrace.platforms.cpu.native import experts
 from headrace.platforms.cpu.native.arena import Arena
+from headrace.platforms.cpu.native.experts import Joined, join, run_experts
 from headrace.platforms.cpu.native.library import kernels
 
 NIBBLES, SPLIT, BYTES, E4M3 = range(4)
@@ -156,7 +156,7 @@ def pack_quantized_experts(weights: QuantizedExperts, dtype: torch.dtype) -> Any
     if not all(_is_one_call(layer) for expert in layers for layer in expert):
         return layers, weights.gating
     arguments = [[panels.arguments for [panels] in expert] for expert in layers]
-    return experts.join(kernels(dtype).quantized_linear, arguments, weights.gating, layers)
+    return join(kernels(dtype).quantized_linear, arguments, weights.gating, layers)
 
 
 def _is_one_call(weight: Any) -> bool:
@@ -166,8 +166,8 @@ def _is_one_call(weight: Any) -> bool:
 def run_quantized_experts(
     x: Tensor, routes: Routes, weights: Any, shared: Tensor | None = None
 ) -> Tensor:
-    if isinstance(weights, experts.Joined):
-        return experts.run_experts(x, routes, weights, shared)
+    if isinstance(weights, Joined):
+        return run_experts(x, routes, weights, shared)
     layers, gating = weights
 
     def run(expert: int, rows: Tensor) -> Tensor:
@@ -178,7 +178,7 @@ def run_quantized_experts(
     return mix(x, routes, len(layers), run, shared)
 
 
-def project_quantized_experts(x: Tensor, chosen: Tensor, weights: Any, down: bool) -> Tensor:
-    layers: Any = weights.weights if isinstance(weights, experts.Joined) else weights[0]
-    chosen = chosen.clamp(max=len(layers) - 1)
+def project_quantized_experts(x: Tensor, experts: Tensor, weights: Any, down: bool) -> Tensor:
+    layers: Any = weights.weights if isinstance(weights, Joined) else weights[0]
+    chosen = experts.clamp(max=len(layers) - 1)
     return by_expert(x, chosen, lambda expert, rows: quantized_linear(rows, layers[expert][down]))
