@@ -22,7 +22,7 @@ lint: .venv/installed-dev
 	$(BIN)/lint-imports
 
 cross-compile: .venv/installed-dev
-	$(BIN)/pytest --numprocesses auto tests/platforms/gpu/test_cross_compile.py --all-targets $(ARGS)
+	$(BIN)/pytest --numprocesses auto tests/platforms/*/test_cross_compile.py --all-targets $(ARGS)
 
 docs: .venv/installed-dev
 	$(BIN)/python -m tests.cli.settings_page

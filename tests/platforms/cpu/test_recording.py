@@ -95,8 +95,9 @@ def test_work_that_may_depend_on_values_has_no_replay(reads):
         ({"family": "gemma2", "head_dim": 32, "sliding_window": 9}, {"dtype": "float32"}),
         ({"family": "mixtral"}, {"dtype": "float32"}),
         ({"family": "mixtral"}, {"dtype": "bfloat16", "quantization": "int4"}),
+        ({"family": "gpt_oss", "head_dim": 32, "num_local_experts": 4}, {"dtype": "bfloat16"}),
     ],
-    ids=["native", "quantized", "rewired", "experts", "quantized experts"],
+    ids=["native", "quantized", "rewired", "experts", "quantized experts", "rewired experts"],
 )
 def test_an_engine_gives_the_same_bits_as_when_eager(tmp_path, compiler, fields, settings):
     write_checkpoint(tmp_path, **fields)

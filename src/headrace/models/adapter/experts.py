@@ -6,6 +6,7 @@ move to them, and so do their routers. As elsewhere, both are recognized by thei
 
 import math
 from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import product
 from typing import Any
 
@@ -101,6 +102,19 @@ def stacked_experts(model: nn.Module, static: bool) -> dict[nn.Module, nn.Module
         and not getattr(module, "has_post_expert_norm", False)
         and dict(module.named_parameters()).keys() <= known
     }
+
+
+@contextmanager
+def never_waiting(model: nn.Module) -> Iterator[None]:
+    """Experts wait only until they are fused. If some never are, the CPU's recorder sees that."""
+    waiting = [each for each in model.modules() if isinstance(each, Experts) and not each._static]
+    for experts in waiting:
+        experts._static = True
+    try:
+        yield
+    finally:
+        for experts in waiting:
+            experts._static = False
 
 
 def fuse_experts(trace: Trace, target: Target) -> None:

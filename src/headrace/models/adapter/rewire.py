@@ -11,7 +11,7 @@ from transformers import DynamicCache
 
 from headrace.models.adapter import attention, positions
 from headrace.models.adapter.context import Step, Target, UnfitError
-from headrace.models.adapter.experts import fuse_experts, stacked_experts
+from headrace.models.adapter.experts import fuse_experts, never_waiting, stacked_experts
 from headrace.models.adapter.fused import Block
 from headrace.models.adapter.head import Finish, Head, Tap
 from headrace.models.adapter.linears import pack_linears
@@ -166,7 +166,8 @@ def _find_wait(model: Rewired, target: Target) -> str | None:
     """Probed before our ops go in, since those of a platform without graphs may wait."""
     trial = _trial(model, target)
     batches = trial.next_batch({0: PROBE_TOKENS}), trial.next_batch({0: 1})
-    return first_wait(lambda: [model(batch, None) for batch in batches], target.device)
+    with never_waiting(model):
+        return first_wait(lambda: [model(batch, None) for batch in batches], target.device)
 
 
 def _tighten(
