@@ -7,7 +7,7 @@ the better in each cell serves for the rest.
 
 One stream is also given as a share of the memory's bandwidth, taking a token to read its file once.
 
-Usage: llama_cpp.py BIN FILE.gguf ... [--brief FILE.gguf ...] [--repeats N]
+Usage: llama_cpp.py BIN FILE.gguf ... [--repeats N]
 """
 
 import argparse
@@ -44,7 +44,6 @@ CELLS = {
     "prefill": Cell(1, 512, 1, 2, 0),
     "16 requests": Cell(16, 128, 128, 2, 1.5),
 }
-BRIEF = {"one stream": (4, 32), "prefill": (256, 1), "16 requests": (32, 32)}  # prompt and output
 SATURATED = 0.85  # of the bandwidth: where llama.cpp reaches this, matching it is enough
 
 
@@ -89,8 +88,7 @@ def compare(
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("bin", type=Path)
-    parser.add_argument("files", type=Path, nargs="*", help="with bf16 in the names of plain ones")
-    parser.add_argument("--brief", type=Path, nargs="+", default=[], help="get fewer tokens")
+    parser.add_argument("files", type=Path, nargs="+", help="with bf16 in the names of plain ones")
     parser.add_argument("--repeats", type=int, default=1)
     args = parser.parse_args()
     memory = bandwidth()
@@ -98,12 +96,10 @@ def main() -> int:
     print("| File | Requests x (in, out) | Headrace | llama.cpp | Ratio | Target | Of bandwidth |")
     print("|---" * 7 + "|")
     met, attentions = True, {name: ["on", "off"] for name in CELLS}
-    for file in args.files + args.brief:
+    for file in args.files:
         with LLM(str(file), device="cpu", log_level="warning") as llm:
             ours(llm, CELLS["one stream"]._replace(output=4))
             for name, cell in CELLS.items():
-                if file in args.brief:
-                    cell = Cell(cell.requests, *BRIEF[name], *cell[3:])
                 own, peer = compare(llm, file, cell, attentions[name], args)
                 target = cell.plain_target if "bf16" in file.name.lower() else cell.quantized_target
                 shares, most = "", memory / file.stat().st_size
