@@ -241,6 +241,7 @@ CASES = {
     "dflash speculators": ("dflash", "llama", speculators_dflash),
     "mtp deepseek_v3": ("mtp", "deepseek_v3", mtp),
     "mtp qwen3_5": ("mtp", "qwen3_5_text", mtp),
+    "mtp qwen3_5_moe": ("mtp", "qwen3_5_moe_text", mtp),
     "mtp qwen3_next": ("mtp", "qwen3_next", mtp),
 }
 

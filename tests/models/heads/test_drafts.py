@@ -19,6 +19,7 @@ from headrace.runner.speculation.heads import BlockDrafter, ChainDrafter
 from tests.checkpoints import edit_json
 from tests.matching import TOLERANCE, run, start_engine
 from tests.models.heads.tiny import ANSWER, DRAFTS, PROMPTS, RECORD, make_target, write_head
+from tests.models.vision import tiny as vision
 
 CASES = json.loads(RECORD.read_text())
 # Prompts are cut into chunks, share steps, and cannot all be held at once.
@@ -150,10 +151,28 @@ def test_dummy_weights_need_only_a_config(name, llama, tmp_path):
     assert engine.load.acceptance.drafted > 0
 
 
+def test_mtp_is_found_in_a_checkpoint_that_also_takes_images(tmp_path):
+    """As Qwen3.5 is published. The head's layer is a copy of one of the model's."""
+    vision.write_checkpoint(tmp_path, "qwen3_5")
+    stored = load_file(tmp_path / "model.safetensors")
+    layer = next(name for name in stored if "self_attn.q_proj" in name).split("self_attn")[0]
+    head = {name.replace(layer, "mtp.layers.0."): x for name, x in stored.items() if layer in name}
+    hidden = stored["lm_head.weight"].shape[1]
+    for norm in ("norm", "pre_fc_norm_hidden", "pre_fc_norm_embedding"):
+        head[f"mtp.{norm}.weight"] = torch.zeros(hidden)
+    changed(**head, **{"mtp.fc.weight": torch.eye(hidden).repeat(1, 2)})(tmp_path)
+    config = {"method": "qwen3_5_mtp", "self_tuning": False}
+    engine = start_engine(tmp_path, speculative_config=config, dtype="float32")
+    assert len(run(engine, [[20, 21, 22]], 6)[0].tokens) == 6
+    assert engine.load.acceptance.drafted > 0
+
+
 def changed(**tensors):
     def edit(folder):
         stored = load_file(path := folder / "model.safetensors") | tensors
-        save_file({name: x.clone() for name, x in stored.items() if x is not None}, path)
+        save_file(
+            {name: x.clone() for name, x in stored.items() if x is not None}, path, {"format": "pt"}
+        )
 
     return edit
 

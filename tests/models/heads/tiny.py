@@ -23,6 +23,7 @@ SHAPE = {
     "max_position_embeddings": 64,
 }
 EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 32}
+QWEN_EXPERTS = EXPERTS | {"num_experts": 4, "shared_expert_intermediate_size": 32}
 HYBRID = {
     "head_dim": 32,
     "layer_types": ["linear_attention", "full_attention"],
@@ -39,7 +40,8 @@ TARGETS = {
         "topk_group": 1, "first_k_dense_replace": 1,
     },
     "qwen3_5_text": HYBRID,
-    "qwen3_next": HYBRID | EXPERTS | {"num_experts": 4, "shared_expert_intermediate_size": 32},
+    "qwen3_5_moe_text": HYBRID | QWEN_EXPERTS,
+    "qwen3_next": HYBRID | QWEN_EXPERTS,
 }  # fmt: skip
 
 
