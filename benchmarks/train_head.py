@@ -1,6 +1,6 @@
 """Briefly trains draft heads for SmolLM2-135M-Instruct, and measures them through the engine.
 
-    python benchmarks/train_head.py FOLDER            # about 25 minutes on one core
+    python benchmarks/train_head.py FOLDER            # about 30 minutes on one core
     python benchmarks/train_head.py FOLDER --methods dflash
 
 The target answers the training prompts, each head learns from those answers and is saved in its
@@ -16,9 +16,9 @@ from typing import Any
 import torch
 import transformers
 from head_training.answers import Answers, answer
-from head_training.prompts import HELD_OUT, training_prompts
+from head_training.prompts import HELD_OUT, everyday_prompts, training_prompts
 from head_training.students import DFlash, Eagle3
-from head_training.training import rank_tokens, train
+from head_training.training import SPARE, Round, new_student, rank_tokens, train
 from safetensors.torch import load_file, save_file
 
 from headrace.config.engine import EngineConfig
@@ -29,7 +29,12 @@ from headrace.protocol.request import Request
 TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LAYERS = 10, 22, 29  # the heads read what enters these
 LENGTH, AT_ONCE = 160, 256  # of a training prompt with its answer; and how many share a pass
-STUDENTS = {"eagle3": (Eagle3, 350), "dflash": (DFlash, 400)}  # with their steps
+TOPICAL, EVERYDAY = 1024, 384  # prompts of each kind
+# Rounds after the first add the everyday prompts, as half of what is seen.
+STUDENTS = {
+    "eagle3": (Eagle3, [Round(350, 2e-3, 3)]),
+    "dflash": (DFlash, [Round(400, 2e-3, 3), Round(170, 1e-3, 3), Round(50, 4e-4, 4)]),
+}
 DRAFTS, MEASURED_TOKENS = 4, 128
 
 
@@ -38,8 +43,9 @@ def chats(tokenizer: Any, prompts: list[str]) -> list[list[int]]:
     return tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_dict=False)
 
 
-def gather_answers(folder: Path, target: Any, tokenizer: Any, count: int) -> Answers:
-    prompts, parts = chats(tokenizer, training_prompts(count)), []
+def gather_answers(folder: Path, target: Any, tokenizer: Any) -> Answers:
+    prompts = chats(tokenizer, training_prompts(TOPICAL) + everyday_prompts(EVERYDAY))
+    parts, count = [], len(prompts)
     for part, first in enumerate(range(0, count, AT_ONCE)):
         if not (path := folder / f"answers-{part}.safetensors").exists():
             print(f"Answering prompts from {first} of {count}", flush=True)
@@ -49,14 +55,20 @@ def gather_answers(folder: Path, target: Any, tokenizer: Any, count: int) -> Ans
     return Answers(**{name: torch.cat([part[name] for part in parts]) for name in parts[0]})
 
 
-def make_heads(folder: Path, methods: list[str], tokenizer: Any, options: Any) -> None:
+def make_heads(folder: Path, methods: list[str], tokenizer: Any) -> None:
     target = transformers.AutoModelForCausalLM.from_pretrained(TARGET, dtype=torch.float32)
-    data = gather_answers(folder, target, tokenizer, options.prompts)
+    data = gather_answers(folder, target, tokenizer)
+    topical = Answers(**{name: rows[:TOPICAL] for name, rows in vars(data).items()})
+    first, added = torch.arange(SPARE, TOPICAL), torch.arange(TOPICAL, TOPICAL + EVERYDAY)
     for method in methods:
-        print(f"Training {method} on {int((data.stop - data.start).sum())} tokens", flush=True)
-        kind, steps = STUDENTS[method]
-        student = train(kind, target, data, options.steps or steps)
-        config, tensors = student.checkpoint(LAYERS, rank_tokens(data, target.config.vocab_size))
+        print(f"Training {method}", flush=True)
+        kind, (opening, *later) = STUDENTS[method]
+        student = new_student(kind, target, topical)
+        train(student, target, topical, first, opening)
+        for seed, plan in enumerate(later, 1):
+            torch.manual_seed(seed)
+            train(student, target, data, torch.cat([first, added.repeat(3)]), plan)
+        config, tensors = student.checkpoint(LAYERS, rank_tokens(topical, target.config.vocab_size))
         (folder / method).mkdir(exist_ok=True)
         save_file(tensors, folder / method / "model.safetensors", {"format": "pt"})
         (folder / method / "config.json").write_text(json.dumps(config, indent=2))
@@ -86,16 +98,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("folder", type=Path, help="for the answers, 1 GB, and the heads")
     parser.add_argument("--methods", nargs="+", choices=STUDENTS, default=list(STUDENTS))
-    parser.add_argument("--prompts", type=int, default=1024, help="to train on; 32 at least")
-    parser.add_argument("--steps", type=int, help="of eight answers each")
     options = parser.parse_args()
-    if options.prompts < 32:
-        parser.error("--prompts must be at least 32")
     folder, tokenizer = options.folder, transformers.AutoTokenizer.from_pretrained(TARGET)
     folder.mkdir(parents=True, exist_ok=True)
     torch.set_flush_denormal(True)  # sharp softmaxes make many, and each is slow
     if missing := [m for m in options.methods if not (folder / m / "config.json").exists()]:
-        make_heads(folder, missing, tokenizer, options)
+        make_heads(folder, missing, tokenizer)
 
     plain, _ = generate(tokenizer, None)
     print(f"{len(plain)} held-out prompts, {sum(map(len, plain))} tokens, {DRAFTS} to a draft")

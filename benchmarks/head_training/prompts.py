@@ -1,7 +1,7 @@
 """Prompts to train a head on, and others to measure it on. A language model wrote both lists.
 
 Training prompts are a form of words filled with a topic. Each held-out prompt was written singly,
-before any training, on a topic that is not in `TOPICS` and in none of the `FORMS`.
+before any training, on a topic and in words that the training prompts do not use.
 """
 
 import random
@@ -56,6 +56,64 @@ merges two arrays, removes duplicates, reads a file, sums the even numbers, chec
 searches a sorted array, flattens a list, transposes a matrix, validates a password
 computes an average, walks a binary tree, parses a date, counts vowels, swaps two keys
 """
+# Requests from daily life, whose answers are in another register: pairs of forms and fillings.
+EVERYDAY = [
+    (
+        """
+        Lately {}. What can I do? | So {}, and I don't know why. | It seems that {}. Is that bad?
+        Ugh, {}. How should I handle it? | What is the likely reason that {}?
+        """,
+        """
+        my laptop overheats, my car won't start, my tomatoes are wilting, my knee hurts after runs
+        my boss ignores my ideas, my toddler refuses vegetables, my puppy barks at visitors
+        the sink drains slowly, my phone battery dies by noon, my rice turns out mushy
+        I get headaches at work, my sister won't speak to me, my jeans shrink in the wash
+        the wifi drops out, I overspend on takeaways, my photos look blurry, my skin is very dry
+        I freeze up in exams, the fridge smells, my bike chain slips, I feel lonely at college
+        the paint is peeling, my friend cancels our plans, my cookies burn, I forget names
+        ants get into the kitchen, my teenager skips school, my voice gets hoarse
+        """,
+    ),
+    (
+        """
+        How do I {}? | I'd like to {}. Where should I begin? | What's the easiest way to {}?
+        Is it hard to {}? | What will I require to {}? | Recommend a few ways to {}.
+        """,
+        """
+        change a tyre, tie a necktie, build a campfire, host a dinner, ask for a raise, knit a scarf
+        grow basil, paint a fence, train for a marathon, open a bank account, draw a portrait
+        make pancakes, spend three days in Rome, set up an aquarium, juggle, sell a used car
+        remove a coffee stain, start a podcast, choose a mattress, play poker, adopt a rabbit
+        tour Iceland cheaply, decorate a small room, organize a picnic, sharpen a knife
+        """,
+    ),
+    (
+        """
+        Why is it that {}? | Is it true that {}? | I heard that {}. How come? | How is it that {}?
+        """,
+        """
+        leaves change colour, ice floats, owls hunt in the dark, the sea is salty, planes can fly
+        onions make us cry, camels have humps, the Aztecs built pyramids, milk goes sour
+        a compass points north, bears hibernate, iron rusts, castles had moats, we get hiccups
+        thunder follows lightning, salmon swim upstream, soap removes grease, stars twinkle
+        the telephone changed society, the Mongols conquered so much, bridges stay up
+        microwaves heat food, volcanoes erupt, spiders spin webs, hair turns grey
+        """,
+    ),
+    (
+        "Write {}. | Could I have {}? | Create {}, and keep it short. | I'm looking for {}.",
+        """
+        a letter of apology to a teacher, an invitation to a barbecue, a complaint to an airline
+        a toast for my brother, a request for a day off, a message to a sick friend
+        a fable with a fox and a crow, a children's story with a lost robot, a ghost story
+        a mystery set on a train, an advert for running shoes, five names for a cafe
+        a monologue for a weary knight, a tour guide's welcome, a resignation letter
+        a critique of a dull film, a weekly meal plan, a shopping list for a picnic
+        a riddle with its answer, a diary entry by an astronaut, a reference for a student
+        the total cost of 7 pens at 3 dollars each, the time to drive 150 miles at 50 an hour
+        """,
+    ),
+]
 
 HELD_OUT = [
     "My sourdough loaves keep coming out flat. Where am I going wrong?",
@@ -109,3 +167,15 @@ def training_prompts(count: int) -> list[str]:
     for place, prompt in enumerate(code):
         prose.insert(20 * place, prompt)
     return prose[:count]
+
+
+def everyday_prompts(count: int) -> list[str]:
+    """The first `count` of a fixed order."""
+    prompts = [
+        form.format(filling)
+        for forms, fillings in EVERYDAY
+        for form in _items(forms, "|")
+        for filling in _items(fillings, ",")
+    ]
+    random.Random(0).shuffle(prompts)
+    return prompts[:count]
