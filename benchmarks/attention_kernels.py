@@ -2,6 +2,7 @@
 
 A tile is (rows, keys, warps, stages). The first line of a case is what the engine chooses.
 "uniform" is what it runs under --deterministic, and "same" marks the tiles that give those bits.
+"short" lines give values for SHORT_ROWS in platforms/gpu/attention/tiling.py.
 """
 
 import argparse
@@ -15,11 +16,11 @@ from torch import Tensor
 
 from headrace.diagnostics.cases import row_tensors, slot_table
 from headrace.ops.batch import AttentionSpec, KVCache
-from headrace.platforms.gpu.attention import attend
+from headrace.platforms.gpu.attention import attend, tiling
 from headrace.platforms.gpu.attention.decode import decode
 from headrace.platforms.gpu.attention.plan import make_plan
 from headrace.platforms.gpu.attention.prefill import prefill
-from headrace.platforms.gpu.attention.tiling import Tile
+from headrace.platforms.gpu.attention.tiling import ShortRows, Tile
 from headrace.protocol.cache import PagedKV
 
 SPEC = AttentionSpec(32, 128**-0.5, PagedKV(8, 128))
@@ -37,13 +38,19 @@ BATCHES = {
 }
 FP8_TILES = [Tile(16, 64, *rest) for rest in ((4, 2), (4, 4), (2, 3), (1, 3), (8, 3))]
 UNIFORM_TILES = [Tile(64, 64, 4, 2), Tile(64, 64, 4, 4), Tile(16, 64, 1, 3), Tile(16, 64, 4, 3)]
+CHOSEN = tiling.SHORT_ROWS
+SHORT = [
+    ShortRows(*tile, cost)
+    for tile in ((64, 4, 2), (64, 4, 3), (64, 8, 3), (16, 4, 2), (16, 4, 3))
+    for cost in (1.0, 0.35)
+]
 
 
 class Case(NamedTuple):
     batch: str
     held: torch.dtype
-    way: str  # chosen, portable or uniform
-    tile: Tile | None = None
+    way: str  # chosen, short, portable or uniform
+    tile: Any = None
 
 
 def list_cases() -> list[Case]:
@@ -52,6 +59,8 @@ def list_cases() -> list[Case]:
         cases += [Case(batch, BF16, "chosen"), Case(batch, BF16, "uniform")]
         if rows[0][1] == 1:
             cases += [Case(batch, BF16, "uniform", tile) for tile in UNIFORM_TILES]
+        elif rows[0][1] <= 8:
+            cases += [Case(batch, BF16, "short", short) for short in SHORT]
         cases.append(Case(batch, FP8, "chosen"))
         if rows[0][1] > 8:
             cases.append(Case(batch, FP8, "portable"))
@@ -74,9 +83,11 @@ def inputs(name: str, held: torch.dtype) -> tuple[Any, ...]:
 
 def prepare(case: Case) -> Callable[[], Tensor]:
     query, cache, batch = inputs(case.batch, case.held)
+    tiling.SHORT_ROWS = case.tile if case.way == "short" else CHOSEN
+    tiling.choose_tiles.cache_clear()
     plan = batch.plans[SPEC] = make_plan(batch, SPEC, uniform=case.way == "uniform")
-    if case.tile is None:
-        op = platform().ops.attend if case.way == "chosen" else attend
+    if not isinstance(case.tile, Tile):
+        op = platform().ops.attend if case.way in ("chosen", "short") else attend
         return partial(op, query, cache, batch, SPEC)
     output, kernel = torch.empty_like(query), prefill if len(plan.prefill_work) else decode
 
@@ -94,14 +105,17 @@ def warm(case: Case) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--compile-only", action="store_true")
+    parser.add_argument("--short", action="store_true", help="only the lines for short rows")
     cases, args = list_cases(), parser.parse_args()
+    if args.short:
+        cases = [case for case in cases if case.way == "short"]
     if args.compile_only:
         compile_first(warm, [(case,) for case in cases])
         return
     uniform = None
     for case in cases:
         name = f"{case.batch:20}{'fp8' if case.held is FP8 else 'bf16':6}{case.way:10}"
-        name += f"{tuple(case.tile) if case.tile else ''!s:16}"
+        name += f"{tuple(case.tile) if case.tile else ''!s:18}"
         try:
             run = prepare(case)
             time, same = microseconds([run] * 8), ""

@@ -2,10 +2,13 @@
 
 `answers` runs real prompts through an engine with drafts and one without. The two take turns step
 by step, so that a change in the machine's speed meets both. No prompt is asked twice.
-`verify` times a step of 4 drafts a row beside a plain one, on a shape with dummy weights.
+`verify` times a step of 4 drafts a row beside a plain one, on a shape with dummy weights. On
+Hopper, one engine times each of `--kernels` in turn: "ring" for hopper/matmul.py, "strip=" and the
+fields of a Strip, "short=" and those of ShortRows, or several of these joined by "+".
 
 Usage: speculation.py answers [--model NAME] [--config JSON] [--workloads editing chat]
        speculation.py verify [--shape llama-3.1-8b] [--rows 1 8 32]
+                             [--kernels default ring strip=8,8,64,2,8,80+short=16,4,2,0.35]
 """
 
 import argparse
@@ -14,10 +17,15 @@ import json
 import random
 import sys
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from itertools import count
+from functools import partial
+from itertools import count, product
 from pathlib import Path
 from typing import Any, NamedTuple
+
+import torch
 
 from headrace.config.engine import EngineConfig
 from headrace.engine.core import Engine
@@ -225,6 +233,34 @@ class Babble:
         pass
 
 
+@contextmanager
+def using(kernels: str, engine: Any) -> Iterator[None]:
+    """Record an idle engine's verifying steps again, with other kernels."""
+    from headrace.platforms.gpu.attention import tiling
+    from headrace.platforms.hopper import tiles
+
+    before = tiles.STRIPS[:], tiling.SHORT_ROWS
+    for name, _, fields in (choice.partition("=") for choice in kernels.split("+")):
+        if name == "short":
+            tiling.SHORT_ROWS = tiling.ShortRows(*json.loads(f"[{fields}]"))
+        elif name == "strip":
+            tiles.STRIPS[:] = [tiles.Strip(*json.loads(f"[{fields}]"))]
+        elif name == "ring":
+            tiles.STRIPS.clear()
+        elif name != "default":
+            raise ValueError(f"--kernels has no choice {name!r}")
+    tiling.choose_tiles.cache_clear()
+    forward = engine._runner._forward
+    with torch.inference_mode():
+        forward.load_rows([], [])
+        for shape in [shape for shape in forward._graphs if shape.longest]:
+            step = partial(forward._run_in_place, shape)
+            step()
+            forward._graphs[shape] = forward._platform.record(step)
+    yield
+    tiles.STRIPS[:], tiling.SHORT_ROWS = before
+
+
 def verify(args: argparse.Namespace) -> bool:
     folder = Path(__file__).parent / "shapes" / args.shape
     config = EngineConfig(
@@ -254,9 +290,7 @@ def verify(args: argparse.Namespace) -> bool:
             engine.step()
         return (time.perf_counter() - started) / TIMED_STEPS * 1000
 
-    print(f"| Requests | Plain step, ms | With {DRAFTS} drafts each | Ratio |\n|---|---|---|---|")
-    met = True
-    for rows in args.rows:
+    def compare(rows: int) -> tuple[float, float]:
         prompts = (random.choices(range(100, 1000), k=CONTEXT) for _ in range(rows))
         requests = [Request(next(ids), prompt, 1024) for prompt in prompts]
         for request in requests:
@@ -264,16 +298,22 @@ def verify(args: argparse.Namespace) -> bool:
         babble.length = 0
         for _ in range(rows + 4):
             engine.step()
-        plain, drafted = milliseconds(0), milliseconds(DRAFTS)
-        missed = rows == 1 and drafted / plain > MOST_COST
-        met &= not missed
-        print(
-            f"| {rows} | {plain:.2f} | {drafted:.2f} | {drafted / plain:.3f}{': MISSED' * missed} |"
-        )
+        times = milliseconds(0), milliseconds(DRAFTS)
         for request in requests:
             engine.abort(request.id)
         while not engine.idle:
             engine.step()
+        return times
+
+    print(f"| Requests | Plain step, ms | With {DRAFTS} drafts each | Ratio |\n|---|---|---|---|")
+    met = True
+    for kernels, rows in product(args.kernels or [""], args.rows):
+        with using(kernels, engine) if kernels else nullcontext():
+            plain, drafted = compare(rows)
+        missed = rows == 1 and drafted / plain > MOST_COST
+        met &= not missed
+        ratio = f"{drafted / plain:.3f}{': MISSED' * missed}"
+        print(f"| {rows} | {plain:.2f} | {drafted:.2f} | {ratio} | {kernels}".rstrip(), flush=True)
     return met
 
 
@@ -285,6 +325,7 @@ def main() -> None:
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--shape", default="llama-3.1-8b", help="a folder name under shapes/")
     parser.add_argument("--rows", nargs="+", type=int, default=[1, 8, 32])
+    parser.add_argument("--kernels", nargs="+", help="for verify")
     parser.add_argument("--set", type=json.loads, default={}, help="more settings, for verify")
     args = parser.parse_args()
     sys.exit(0 if (answers if args.part == "answers" else verify)(args) else 1)

@@ -57,3 +57,33 @@ def advance(table: SlotTable, slots: Tensor, query_starts: Tensor, sampled: Tens
     table.computed[slots] = computed
     table.lengths[slots] = lengths + appended
     return appended.int()
+
+
+def write_drafts(table: SlotTable, drafts: Tensor) -> None:
+    """Store each (slot, position, token) of `drafts`, [n, 3] int32, unless that token is known."""
+    slots, positions, tokens = drafts.T
+    known = positions < table.lengths[slots]
+    table.tokens[slots, positions] = torch.where(known, table.tokens[slots, positions], tokens)
+
+
+def accept_drafts(
+    table: SlotTable, slots: Tensor, query_starts: Tensor, drawn: Tensor, limits: Tensor
+) -> Tensor:
+    """Append each row's `drawn` tokens, up to and with the first that differs from its draft.
+
+    A row's drafts lie in the table from its length on. It keeps no more tokens than it has, nor
+    than the least of its `limits`, which like `drawn` are [tokens] int32. Those kept count as
+    computed, and what lies past them is undefined. Takes no padding rows, and stores a negative
+    token as 0. Returns [rows] int32: how many tokens each row appended.
+    """
+    index = torch.arange(len(drawn), dtype=torch.int32, device=slots.device)
+    row = torch.searchsorted(query_starts[1:], index, right=True)
+    slot, ahead = slots[row], index - query_starts[row]
+    positions = table.lengths[slot] + ahead
+    agreed = drawn == table.tokens[slot, positions]
+    bounds = torch.where(agreed, limits, limits.minimum(ahead + 1))
+    kept = query_starts.diff().scatter_reduce_(0, row, bounds, "amin")
+    table.tokens[slot, positions] = drawn.clamp(min=0)
+    table.lengths.index_add_(0, slots, kept)
+    table.computed.index_add_(0, slots, kept)
+    return kept

@@ -9,6 +9,7 @@ from headrace.ops.batch import Batch, BatchShape
 from headrace.ops.slots import SlotTable
 
 BLOCK = tl.constexpr(512)
+DRAFTS = tl.constexpr(64)  # at least a warp wide, so that no two threads hold the same one
 
 
 @triton.jit(do_not_specialize=["num_rows", "num_tokens"])
@@ -94,5 +95,68 @@ def advance(table: SlotTable, slots: Tensor, query_starts: Tensor, sampled: Tens
     advance_kernel[(triton.cdiv(rows, BLOCK.value),)](
         slots, query_starts, sampled, table.computed, table.lengths, table.tokens, appended,
         rows, table.tokens.stride(0),
+    )  # fmt: skip
+    return appended
+
+
+@triton.jit(do_not_specialize=["count"])
+def write_drafts_kernel(
+    drafts: tl.tensor,
+    lengths: tl.tensor,
+    tokens: tl.tensor,
+    count: tl.tensor,
+    tokens_stride: tl.tensor,
+) -> None:
+    index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    real, draft = index < count, drafts + 3 * index
+    slot, position = tl.load(draft, real, 0).to(tl.int64), tl.load(draft + 1, real, 0)
+    unknown = real & (position >= tl.load(lengths + slot))
+    tl.store(tokens + slot * tokens_stride + position, tl.load(draft + 2, real), unknown)
+
+
+def write_drafts(table: SlotTable, drafts: Tensor) -> None:
+    write_drafts_kernel[(triton.cdiv(len(drafts), BLOCK.value),)](
+        drafts.contiguous(), table.lengths, table.tokens, len(drafts), table.tokens.stride(0)
+    )
+
+
+@triton.jit(do_not_specialize_on_alignment=["drawn", "limits"])
+def accept_drafts_kernel(
+    slots: tl.tensor,
+    query_starts: tl.tensor,
+    drawn: tl.tensor,
+    limits: tl.tensor,
+    computed: tl.tensor,
+    lengths: tl.tensor,
+    tokens: tl.tensor,
+    appended: tl.tensor,
+    tokens_stride: tl.tensor,
+) -> None:
+    """One program a row."""
+    row = tl.program_id(0)
+    slot, start = tl.load(slots + row).to(tl.int64), tl.load(query_starts + row)
+    count = tl.load(query_starts + row + 1) - start
+    length, done = tl.load(lengths + slot), tl.load(computed + slot)
+    kept = count
+    for first in range(0, count, DRAFTS):
+        ahead = first + tl.arange(0, DRAFTS)
+        inside, place = ahead < count, tokens + slot * tokens_stride + length + ahead
+        token = tl.load(drawn + start + ahead, inside)
+        limit = tl.load(limits + start + ahead, inside, count)
+        bound = tl.where(token == tl.load(place, inside), limit, tl.minimum(limit, ahead + 1))
+        kept = tl.minimum(kept, tl.min(bound))
+        tl.store(place, tl.maximum(token, 0), inside)
+    tl.store(lengths + slot, length + kept)
+    tl.store(computed + slot, done + kept)
+    tl.store(appended + row, kept)
+
+
+def accept_drafts(
+    table: SlotTable, slots: Tensor, query_starts: Tensor, drawn: Tensor, limits: Tensor
+) -> Tensor:
+    appended = torch.empty_like(slots)
+    accept_drafts_kernel[(len(slots),)](
+        slots, query_starts, drawn, limits, table.computed, table.lengths, table.tokens, appended,
+        table.tokens.stride(0), num_warps=1,
     )  # fmt: skip
     return appended

@@ -16,29 +16,39 @@ from headrace.platforms.gpu.attention.tiling import Tile, device_size
 from headrace.platforms.gpu.experts import routing
 from headrace.platforms.gpu.ops import TritonOps
 from headrace.platforms.hopper import vector
-from headrace.platforms.hopper.tiles import choose_tile
+from headrace.platforms.hopper.tiles import STRIPS, choose_tile
 from headrace.protocol.cache import PagedKV
 
 PAGE_SIZE = 64  # prefill attention copies a page at a time, and is a tenth slower with 16
-FEW_TOKENS = 16  # up to here, our own matrix product is faster than cuBLAS
+# Our own matrix products are faster than cuBLAS up to FEW_TOKENS, and on a matrix of at least
+# LARGE_MATRIX weights up to SOME_TOKENS.
+FEW_TOKENS, SOME_TOKENS, LARGE_MATRIX = 16, 128, 4096 * 4096
 # Two warp groups hold half of the sums each, and read an entry once for 64 (token, head) pairs.
 LATENT_PREFILL = {PagedKV(1, 576, value_head_dim=512, latent=True): Tile(64, 32, 8, 3)}
 
 # Gluon is experimental, and a barrier that it lowers differently is a hang, not an error.
 GLUON_VERIFIED = triton.__version__.startswith(("3.6.", "3.7."))
 if GLUON_VERIFIED:
-    from headrace.platforms.hopper import gated
+    from headrace.platforms.hopper import gated, strip
     from headrace.platforms.hopper import matmul as few
     from headrace.platforms.hopper import prefill as tuned
 else:
     logging.getLogger(__name__).info(
-        "Long prompts will be a little slower: two tuned kernels are off, since they have not been "
+        "Long prompts will be a little slower: the Gluon kernels are off, since they have not been "
         "run with Triton %s.",
         triton.__version__,
     )
 
 
+def _are_few(x: Tensor, weight: LinearWeight) -> bool:
+    most = SOME_TOKENS if weight.matrix.numel() >= LARGE_MATRIX else FEW_TOKENS
+    return GLUON_VERIFIED and 0 < len(x) <= most and few.covers(weight)
+
+
 def _few(x: Tensor, weight: LinearWeight, gated: bool) -> Tensor:
+    for each in STRIPS:
+        if len(x) <= each.tokens:
+            return strip.linear(x, weight, gated, each)
     tile = choose_tile(len(x), len(weight.matrix), device_size(x.device).processors)
     return few.linear(x, weight, gated, tile)
 
@@ -46,7 +56,7 @@ def _few(x: Tensor, weight: LinearWeight, gated: bool) -> Tensor:
 def linear(x: Tensor, weight: LinearWeight) -> Tensor:
     if vector.covers(x, weight):
         return vector.project(x, weight, gated=False)
-    if GLUON_VERIFIED and 0 < len(x) <= FEW_TOKENS and few.covers(weight):
+    if _are_few(x, weight):
         return _few(x, weight, gated=False)
     return matmul.linear(x, weight)
 
@@ -54,7 +64,7 @@ def linear(x: Tensor, weight: LinearWeight) -> Tensor:
 def gated_linear(x: Tensor, weight: LinearWeight) -> Tensor:
     if vector.covers(x, weight):
         return vector.project(x, weight, gated=True)
-    if GLUON_VERIFIED and 0 < len(x) <= FEW_TOKENS and few.covers(weight):
+    if _are_few(x, weight):
         return _few(x, weight, gated=True)
     if GLUON_VERIFIED and gated.covers(x, weight):
         return gated.gated_linear(x, weight.matrix)

@@ -14,7 +14,6 @@ from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from headrace.errors import StartupError
@@ -119,7 +118,8 @@ class Verifier(Drawer):
             self._draft(plan)
             with self._trying(slots):
                 hidden = self._forward.all_hidden(plan.counts, [], longest)
-            finish: LaunchSampling = partial(self._verify, plan, slots, self._head(hidden))
+            logits = self._head(hidden)
+            finish: LaunchSampling = partial(self._verify, plan, slots, query_starts, logits)
         else:
             every_token = plan.scorings or reads_hidden
             run = self._forward.all_hidden if every_token else self._forward.last_hidden
@@ -206,10 +206,8 @@ class Verifier(Drawer):
             for guess in guesses
             for position, token in enumerate(guess.tokens, guess.first)
         ]
-        slots, positions, tokens = self._platform.upload(np.array(entries, np.int32)).T
-        known = positions < self._table.lengths[slots]
-        held = self._table.tokens[slots, positions]
-        self._table.tokens[slots, positions] = torch.where(known, held, tokens)
+        drafts = self._platform.upload(np.array(entries, np.int32))
+        self._platform.ops.write_drafts(self._table, drafts)
 
     def _mark(self) -> None:
         self._before.lengths.copy_(self._table.lengths)
@@ -224,7 +222,12 @@ class Verifier(Drawer):
         return pending
 
     def _verify(
-        self, plan: StepPlan, slots: Tensor, logits: Tensor, masks: Masks | None
+        self,
+        plan: StepPlan,
+        slots: Tensor,
+        query_starts: Tensor,
+        logits: Tensor,
+        masks: Masks | None,
     ) -> PendingStep:
         table, starts = self._table, [*accumulate(plan.counts, initial=0)]
         rows = np.repeat(np.arange(len(plan.slots)), plan.counts)
@@ -236,15 +239,7 @@ class Verifier(Drawer):
 
         draws = Draws(owners.tolist(), places.slots, ahead.tolist(), places.ahead)
         drawn = self._sampler.sample(logits, plan, draws, masks)
-        positions = table.lengths[places.slots] + places.ahead
-        agreed = drawn == table.tokens[places.slots, positions]
-        bounds = torch.where(agreed, places.ends, places.ahead + 1)
-        kept = torch.empty_like(slots)
-        kept.scatter_reduce_(0, places.rows.long(), bounds, "amin", include_self=False)
-        # Those past a row's new length are never read. As in `advance`, NO_TOKEN is stored as 0.
-        table.tokens[places.slots, positions] = drawn.clamp(min=0)
-        table.lengths.index_add_(0, slots, kept)
-        table.computed.index_add_(0, slots, kept)
+        kept = self._platform.ops.accept_drafts(table, slots, query_starts, drawn, places.ends)
         scores = self._scorer.score_samples(logits, drawn, draws.slots)
         download = self._platform.download([drawn, kept])
         if self._rollback:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from headrace.ops.batch import AttentionSpec, Batch, KVCache
 from headrace.platforms.gpu.attention.geometry import Geometry, geometry_of, oldest_seen
-from headrace.platforms.gpu.attention.tiling import Tile, choose_split, choose_tiles
+from headrace.platforms.gpu.attention.tiling import Tile, choose_split, choose_tiles, merged_entries
 
 FIELDS = tl.constexpr(8)  # int32s in one piece of work; the kernels say what they are
 PIECES = tl.constexpr(8)  # listed by one program
@@ -93,6 +93,7 @@ def plan_kernel(
     decode_pieces: tl.tensor,
     shortest_piece: tl.tensor,
     longest_row: tl.tensor,
+    entries: tl.tensor,
     G: tl.constexpr,
     MAX_ROWS: tl.constexpr,
 ) -> None:
@@ -109,7 +110,6 @@ def plan_kernel(
     if longest_row > (0 if G.latent else 1):
         # One program merges a row, and a piece's result is as large as `entries` of the cache. At
         # this span, merging the longest row takes as long as reading one piece of it.
-        entries = G.group * (2 if G.latent else longest_row)
         longest = tl.max(tl.where(decodes, _cut(lengths, counts, 1, G)[1], 0)).to(tl.float32)
         span = tl.maximum(span, tl.sqrt(longest * entries).to(tl.int32))
     span = tl.cdiv(span, DECODE_KEYS) * DECODE_KEYS
@@ -160,6 +160,7 @@ def make_plan(batch: Batch, spec: AttentionSpec, uniform: bool = False) -> Plan:
         batch.slots, batch.query_starts, batch.context_lens,
         plan.prefill_work, plan.decode_work, plan.arrivals,
         shape.rows, prefill, decode, split.pieces, split.shortest, longest,
+        merged_entries(heads, longest),
         heads, max(2, triton.next_power_of_2(len(batch.page_table))),
     )  # fmt: skip
     return plan

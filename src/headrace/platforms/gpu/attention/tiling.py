@@ -31,6 +31,18 @@ class Split(NamedTuple):
     shortest: int
 
 
+class ShortRows(NamedTuple):
+    """How heads of a usual size decode rows of several tokens."""
+
+    rows: int  # of a tile, at most; further programs take the pairs that do not fit
+    warps: int
+    stages: int
+    merge_cost: float  # of a piece's (token, head) pair, in cache entries read; it lengthens pieces
+
+
+SHORT_ROWS = ShortRows(64, 4, 2, 1.0)
+
+
 class DeviceSize(NamedTuple):
     processors: int
     shared_memory: int
@@ -49,6 +61,9 @@ def choose_tiles(
         tile = prefill._replace(rows=max(prefill.rows, decode.rows))
         return tile, tile
     rows = max(decode.rows, min(padded(heads.group * longest), prefill.rows))
+    if longest > 1 and decode.keys == 64:
+        rows = max(decode.rows, min(rows, SHORT_ROWS.rows))
+        decode = decode._replace(warps=SHORT_ROWS.warps, stages=SHORT_ROWS.stages)
     stages = decode.stages
     if held == 1 and decode.keys == 64:  # to have as many bytes on their way as with 16 bits
         stages += 1
@@ -66,6 +81,11 @@ def _plain_tiles(heads: Geometry, element_size: int, device: torch.device) -> tu
     if key_bytes > 512 or element_size > 2:
         return Tile(32, 32, 4, 2), Tile(group, 32, 4, 2)
     return Tile(64, 64, 4, stages), Tile(group, 64, 4, 2)
+
+
+def merged_entries(heads: Geometry, longest: int) -> float:
+    """Merging a piece's result takes as long as reading this many entries of the cache."""
+    return heads.group * (2.0 if heads.latent else longest * SHORT_ROWS.merge_cost)
 
 
 @cache

@@ -43,6 +43,24 @@ def logits_kernel(
 
 
 @triton.jit
+def single_logits_kernel(
+    x: tl.tensor,
+    matrix: tl.tensor,
+    bias: tl.tensor,
+    logits: tl.tensor,
+    HIDDEN: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    """For one token. A program reads one expert's weights while earlier kernels still run."""
+    expert, column = tl.program_id(0), tl.arange(0, triton.next_power_of_2(HIDDEN))
+    weights = tl.load(matrix + expert * HIDDEN + column, column < HIDDEN, 0.0)
+    offset = 0.0 if bias is None else tl.load(bias + expert).to(tl.float32)
+    await_inputs(CHAINED)
+    inputs = tl.load(x + column, column < HIDDEN, 0.0)
+    tl.store(logits + expert, tl.sum(weights.to(tl.float32) * inputs.to(tl.float32)) + offset)
+
+
+@triton.jit
 def _keep_best_groups(merits: tl.tensor, R: tl.constexpr, TWO: tl.constexpr) -> tl.tensor:
     """`merits` has a row for each group. A group stands by its best expert, or its best TWO."""
     standing = tl.max(merits, 1)
@@ -101,9 +119,12 @@ def route(x: Tensor, router: Router, chained: bool = False, uniform: bool = Fals
     rule, matrix, bias, correction = router
     tokens, (count, hidden), tile = len(x), matrix.shape, router_tile(x, uniform)
     logits = x.new_empty(tokens, count, dtype=torch.float32)
-    logits_kernel[(triton.cdiv(tokens, tile.rows) * triton.cdiv(count, tile.columns),)](
-        x, matrix, bias, logits, tokens, count, hidden, **tile.options(), **chain(chained)
-    )
+    if tokens == 1 and not uniform:
+        single_logits_kernel[(count,)](x, matrix, bias, logits, hidden, **chain(chained))
+    else:
+        logits_kernel[(triton.cdiv(tokens, tile.rows) * triton.cdiv(count, tile.columns),)](
+            x, matrix, bias, logits, tokens, count, hidden, **tile.options(), **chain(chained)
+        )
     shape = tokens, rule.top_k
     routes = Routes(x.new_empty(shape, dtype=torch.int32), logits.new_empty(shape))
     choose_kernel[(tokens,)](

@@ -6,16 +6,17 @@ import triton.language as tl
 from torch import Tensor
 
 from headrace.ops.experts import ExpertWeights, Routes
-from headrace.platforms.gpu.chaining import await_inputs, chain
+from headrace.platforms.gpu.chaining import await_inputs, await_inputs_as_fence, chain
 from headrace.platforms.gpu.experts.product import activate, below
 
 TILE = 2048  # weights in one load
 WIDEST = 1024
+EARLY_LOADS = tl.constexpr(4)  # of the second kernel, made while the first still runs
 
 
 @triton.jit
 def _read(weights: tl.tensor, inside: tl.tensor) -> tl.tensor:
-    return tl.load(weights, inside, 0.0, eviction_policy="evict_first").to(tl.float32)
+    return tl.load(weights, inside, 0.0, eviction_policy="evict_first")
 
 
 @triton.jit
@@ -36,7 +37,7 @@ def single_up_kernel(
     """A program computes ROWS activations of one of the token's experts."""
     rank, unit = tl.program_id(1), tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     real = below(unit, INNER, ROWS)
-    await_inputs(CHAINED)
+    await_inputs_as_fence(CHAINED)  # the next kernel reads the routes early
     expert = tl.load(experts + rank).to(tl.int64)
     if expert >= EXPERTS:
         return
@@ -47,8 +48,8 @@ def single_up_kernel(
         part = tl.load(x + column, column < HIDDEN, 0.0).to(tl.float32)
         weights = matrices + row[:, None] * HIDDEN + column
         inside = real[:, None] & (column < HIDDEN)
-        gates += _read(weights, inside) * part
-        ups += _read(weights + INNER * HIDDEN, inside) * part
+        gates += _read(weights, inside).to(tl.float32) * part
+        ups += _read(weights + INNER * HIDDEN, inside).to(tl.float32) * part
     gate, up = tl.sum(gates, 1), tl.sum(ups, 1)
     if biases is not None:
         gate += tl.load(biases + row, real).to(tl.float32)
@@ -74,16 +75,25 @@ def single_down_kernel(
 ) -> None:
     """A program computes one output, from a row of each of the token's experts."""
     unit, rank = tl.program_id(0), tl.arange(0, triton.next_power_of_2(TOP_K))
-    await_inputs(CHAINED)
-    expert = tl.load(experts + rank, rank < TOP_K, EXPERTS).to(tl.int64)
-    share = tl.load(shares + rank, rank < TOP_K, 0.0).to(tl.float32)
+    # ".cg" reads past this processor's own cache, which may hold an earlier layer's routes.
+    expert = tl.load(experts + rank, rank < TOP_K, EXPERTS, cache_modifier=".cg").to(tl.int64)
     chosen, row = expert < EXPERTS, expert * HIDDEN + unit
+    column = tl.arange(0, BLOCK)[None, :]
+    weights = matrices + row[:, None] * INNER + column
+    early: tl.tuple = ()
+    for first in tl.static_range(0, min(INNER, EARLY_LOADS * BLOCK), BLOCK):
+        early += (_read(weights + first, chosen[:, None] & (column < INNER - first)),)
+    await_inputs(CHAINED)
+    share = tl.load(shares + rank, rank < TOP_K, 0.0).to(tl.float32)
     products = tl.zeros([rank.shape[0], BLOCK], tl.float32)
     for first in tl.static_range(0, INNER, BLOCK):
-        column = first + tl.arange(0, BLOCK)[None, :]
-        inside = chosen[:, None] & (column < INNER)
-        part = tl.load(gated + rank[:, None] * INNER + column, inside, 0.0).to(tl.float32)
-        products += _read(matrices + row[:, None] * INNER + column, inside) * part
+        inside = chosen[:, None] & (column < INNER - first)
+        part = tl.load(gated + rank[:, None] * INNER + first + column, inside, 0.0)
+        if first < EARLY_LOADS * BLOCK:
+            weight = early[first // BLOCK]
+        else:
+            weight = _read(weights + first, inside)
+        products += weight.to(tl.float32) * part.to(tl.float32)
     outputs = tl.sum(products, 1)
     if biases is not None:
         outputs += tl.load(biases + row, chosen, 0.0).to(tl.float32)
