@@ -208,6 +208,26 @@ def advance(on: Subject, made: torch.dtype) -> Results:
     return results | {"the counts": appended, "tokens": table.tokens.cpu() * known}
 
 
+def write_drafts(on: Subject, made: torch.dtype) -> Results:
+    table, slots, _ = slot_table([(31, 1), (5, 1)])
+    drafts = torch.stack([int32([slots[1], position, position + 1]) for position in range(4, 9)])
+    table, drafts = on.place(table), on.place(drafts)
+    on.ops.write_drafts(table, drafts)
+    return {"tokens": table.tokens, "the input": drafts}
+
+
+def accept_drafts(on: Subject, made: torch.dtype) -> Results:
+    table, slots, _ = slot_table([(5, 1), (9, 1), (16, 1), (31, 1)])
+    for slot, length in zip(slots, (6, 10, 17), strict=False):
+        table.tokens[slot, length : length + 2] = 7
+    table, rows = on.place(table), row_tensors(slots, [3, 3, 3, 1])[:2]
+    drawn, limits = int32([7, 7, 8, 7, 9, 7, 7, 7, 7, -1]), int32([3] * 6 + [1, 3, 3, 3])
+    appended = on.ops.accept_drafts(table, *map(on.place, (*rows, drawn, limits)))
+    known = torch.arange(table.tokens.shape[1]) < table.lengths.cpu()[:, None]
+    results = {"computed": table.computed, "lengths": table.lengths}
+    return results | {"the counts": appended, "tokens": table.tokens.cpu() * known}
+
+
 def penalize(on: Subject, made: torch.dtype) -> Results:
     table, slots, _ = slot_table([(39, 1), (9, 1)], vocab=30)
     settings = {"repetition_penalty": 1.5, "presence_penalty": 0.25, "frequency_penalty": -0.5}
@@ -283,6 +303,8 @@ CHECKS: dict[str, Check] = {
     "attend_both_ways: window": partial(encoder_checks.attend_both_ways, reach=20, hiding=True),
     "gather_batch": gather_batch,
     "advance": advance,
+    "write_drafts": write_drafts,
+    "accept_drafts": accept_drafts,
     "penalize": penalize,
     "constrain": constrain,
     "sample": sample,

@@ -87,6 +87,8 @@ class Ops:
 
     gather_batch = staticmethod(slots.gather_batch)
     advance = staticmethod(slots.advance)
+    write_drafts = staticmethod(slots.write_drafts)
+    accept_drafts = staticmethod(slots.accept_drafts)
 
     penalize = staticmethod(sampling.penalize)
     constrain = staticmethod(sampling.constrain)

@@ -33,8 +33,8 @@ from headrace.runner.speculation.verifier import Verifier
 from headrace.runner.state import SlotState
 
 WARM_UP_PAGES = 5  # any number that a compiler would not take for a special case
-WARM_UP_TOKENS = (1, 2, 8, 32, 128, 512, 2048)  # kernels may choose their tiles by the count
-WARM_UP_ROWS = (17, 33, 65, 129)  # and under `deterministic`, the head by the count of rows
+WARM_UP_TOKENS = (1, 2, 8, 16, 32, 64, 128, 512, 2048)  # kernels may choose tiles by the count
+WARM_UP_ROWS = (9, 17, 33, 65, 129)  # and the head by the count of rows
 
 
 class Runner:
@@ -121,7 +121,7 @@ class Runner:
                         self._try_out([min(longest, left) for left in range(count, 0, -longest)])
                 if rows > 1:
                     self._try_out([1, 1])  # a lone token's strides may differ from a batch's
-                for count in WARM_UP_ROWS if platform.guard else ():
+                for count in WARM_UP_ROWS:
                     self._try_out([1] * min(count, rows, tokens))
                 for plan in self._finisher.trials(worst=False):
                     self.launch(plan)(None)()

@@ -50,5 +50,7 @@ class TritonOps(Ops):
     attend_both_ways = staticmethod(encoder.attend_both_ways)
     gather_batch = staticmethod(slots.gather_batch)
     advance = staticmethod(slots.advance)
+    write_drafts = staticmethod(slots.write_drafts)
+    accept_drafts = staticmethod(slots.accept_drafts)
     constrain = staticmethod(masks.constrain)
     sample = staticmethod(sampling.sample)
