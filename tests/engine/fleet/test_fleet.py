@@ -10,6 +10,7 @@ import pytest
 from msgspec.structs import replace
 
 from headrace.config.engine import EngineConfig
+from headrace.engine.channel import frame
 from headrace.engine.fleet import fleet as fleet_module
 from headrace.engine.fleet.fleet import CHECK_SECONDS, KILLER, Fleet
 from headrace.engine.fleet.totals import add
@@ -56,7 +57,7 @@ class Engine:
         return self.ready
 
     def send(self, command):
-        assert self._loaded and not self.failure and self.vocabulary
+        assert self._loaded and not self.failure and self.vocabulary and frame(command)
         for request in command.unpack() if isinstance(command, Submit) else ():
             assert len(request.prompt) + request.max_tokens <= self.ready.capacity.max_model_len
             self.requests[request.id] = answer(request)[len(request.answered) :]
@@ -269,6 +270,14 @@ def test_a_killer_whose_client_has_left_gets_nobody_else_blamed(world):
         world.step()
     world.fleet.abort([killer.id])
     assert world.answered(other)
+
+
+def test_a_request_that_cannot_be_encoded_fails_alone(world):
+    world.start()
+    world.engines[0].fault = "It died."
+    world.step()
+    before, odd, after = world.ask(), world.ask(cache_salt="\ud800"), world.ask()
+    assert world.answered(before, after) and "cannot be encoded" in world.endings[odd.id]
 
 
 def test_an_engine_that_comes_back_smaller_is_sent_only_what_fits(world):

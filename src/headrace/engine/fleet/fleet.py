@@ -241,7 +241,17 @@ class Fleet:
             replica.open += 1
             if request := self._fitted(ticket, replica.ready.capacity.max_model_len):
                 requests.append(request)
-        replica.engine.send(Submit.pack(requests))
+        self._post(replica, requests)
+
+    def _post(self, replica: Replica, requests: list[Request]) -> None:
+        try:
+            replica.engine.send(Submit.pack(requests))
+        except (TypeError, ValueError, OverflowError) as error:  # in encoding, so nothing was sent
+            if len(requests) == 1:
+                self._fail(self._tickets[requests[0].id], f"It cannot be encoded: {error}")
+                return
+            for request in requests:
+                self._post(replica, [request])
 
     def _fitted(self, ticket: Ticket, longest: int) -> Request | None:
         """An engine that has restarted may have found less memory than the first."""

@@ -9,8 +9,12 @@ from headrace.protocol.cache import Capacity
 from headrace.protocol.request import Request
 
 BLOCK = 32  # tokens
-# A replica that has a request's prefix may be this much busier than the idlest, and still get it.
 SLACK_SHARE, LEAST_SLACK = 0.25, 2
+
+
+def most_to_bear(least: int, slots: int) -> float:
+    """The load up to which a replica gets its prefixes' requests, if the idlest has `least`."""
+    return least + max(LEAST_SLACK, min(least, slots) * SLACK_SHARE)
 
 
 class Router:
@@ -52,8 +56,7 @@ class PrefixRouter(Router):
             return -known, loads[replica], self._last_turn[replica]
 
         def has_room(replica: int) -> bool:
-            batch = min(least, self._capacities[replica].max_num_seqs)
-            return loads[replica] <= least + max(LEAST_SLACK, batch * SLACK_SHARE)
+            return loads[replica] <= most_to_bear(least, self._capacities[replica].max_num_seqs)
 
         chosen = min(filter(has_room, loads), key=cost)
         self._remember(chosen, blocks)

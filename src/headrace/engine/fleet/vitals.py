@@ -11,12 +11,13 @@ import psutil
 QUIET_SECONDS = 3  # of silence, before the first look
 FROZEN_SECONDS = 3
 ASLEEP_SECONDS = 10
-BUSY_SHARE = 0.02  # of a core: more than threads that only poll will use
+WORK_SECONDS = 0.2  # of processor time: more than threads that only poll will use meanwhile
 # A device that hangs keeps the host spinning, just as one that works does.
 DEVICE_STEP_SECONDS = 300
 CPU_STEP_SECONDS = 3600
 
 STOPPED = psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP
+HELD_UP = psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP  # by a machine that is overloaded
 
 
 class Vitals:
@@ -40,8 +41,8 @@ class Vitals:
         if self._silent < QUIET_SECONDS:
             return None
         states, used = _look_at(self._pid)
-        busy = abs(used - self._used) > BUSY_SHARE * elapsed or psutil.STATUS_DISK_SLEEP in states
-        self._used = used
+        if busy := abs(used - self._used) > WORK_SECONDS or not states.isdisjoint(HELD_UP):
+            self._used = used
         self._frozen = self._frozen + elapsed if states.intersection(STOPPED) else 0
         self._asleep = self._asleep + elapsed if self._computes_here and not busy else 0
         if self._frozen >= FROZEN_SECONDS:
