@@ -7,7 +7,7 @@ INSTALL := $(BIN)/python -m pip install --constraint constraints.txt $(PIP_FLAGS
 # The tests start hundreds of processes, and each would compile what it imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: serve test lint cross-compile docs models sanitize sanitize-gpu
+.PHONY: serve test lint cross-compile docs models cluster sanitize sanitize-gpu
 
 serve: .venv/installed
 	exec $(BIN)/headrace serve $(MODEL) $(ARGS)
@@ -29,6 +29,9 @@ docs: .venv/installed-dev
 
 models: .venv/installed-dev
 	$(BIN)/python -m tests.models.adapter.catalogue
+
+cluster: .venv/installed-dev
+	OMP_NUM_THREADS=1 $(BIN)/pytest tests/serving/cluster/check_on_ray.py $(ARGS)
 
 sanitize: .venv/installed-dev
 	CC="gcc -fsanitize=address" ASAN_OPTIONS=detect_leaks=0 \

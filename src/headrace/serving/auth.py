@@ -32,14 +32,14 @@ class RequireKey:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self._app
         if scope["type"] != "lifespan" and not self._admits(scope):
-            app = _refusal(scope["path"])
+            app = refusal(scope["path"])
         await app(scope, receive, send)
 
     def _admits(self, scope: Scope) -> bool:
         return scope["path"] in OPEN_PATHS or self._key.is_in(dict(scope["headers"]))
 
 
-def _refusal(path: str) -> Response:
+def refusal(path: str) -> Response:
     message = (
         "The API key is missing or wrong. "
         "It goes in the header Authorization: Bearer KEY, or in x-api-key."

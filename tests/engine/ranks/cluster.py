@@ -20,9 +20,12 @@ def ray_cluster(*cpus: int):
     with pytest.MonkeyPatch.context() as patch, tempfile.TemporaryDirectory() as folder:
         for name, value in (ENVIRONMENT | {"RAY_TMPDIR": folder}).items():
             patch.setenv(name, value)
+        from ray._private import ray_constants
         from ray._private.node import Node
         from ray.cluster_utils import Cluster
 
+        # Ray may have been imported before its variable was set.
+        patch.setattr(ray_constants, "ENABLE_RAY_CLUSTER", False)
         # Even with the dashboard and usage statistics off, this process would start, and would ask
         # the cloud providers' metadata addresses where it is.
         patch.setattr(Node, "start_api_server", lambda *args, **options: None)
