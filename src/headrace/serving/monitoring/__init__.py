@@ -1,0 +1,1 @@
+"""What a server tells its operators: metrics, traces and the log of requests."""

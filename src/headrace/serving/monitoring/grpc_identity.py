@@ -1,0 +1,22 @@
+"""Request ids and trace headers, from a call's metadata."""
+
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import grpc
+
+from headrace.serving.monitoring.identity import identify
+
+
+class IdentifyCall(grpc.aio.ServerInterceptor):  # type: ignore[misc]
+    """It runs in the task that goes on to handle the call."""
+
+    async def intercept_service(
+        self, continuation: Callable[[Any], Awaitable[Any]], call: Any
+    ) -> Any:
+        identify(
+            (name.encode(), value.encode(errors="replace"))
+            for name, value in call.invocation_metadata
+            if isinstance(value, str)
+        )
+        return await continuation(call)
