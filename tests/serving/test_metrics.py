@@ -1,3 +1,5 @@
+import re
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -155,3 +157,13 @@ def test_models_share_one_scrape_and_keep_their_counts_while_stopped():
     assert len(found) == len(families)
     assert found["vllm:generation_tokens"] == {"a": 1, 'b "2"': 2}
     assert found["vllm:num_requests_running"] == {'b "2"': 0}
+
+
+def test_the_manual_lists_every_metric_and_the_dashboard_reads_no_other(toy_server):
+    root, name = Path(__file__).parents[2], r"(?:vllm|headrace):\w+"
+    served = set(re.findall(f"# TYPE ({name})", toy_server.http.get("/metrics").text))
+    manual = "".join(page.read_text() for page in root.glob("docs/*.md"))
+    assert served - set(re.findall(name, manual)) == set()
+    read = re.findall(name, (root / "deploy/grafana/dashboard.json").read_text())
+    families = {re.sub("_(bucket|sum|count)$", "", each) for each in read}
+    assert all("spec_decode" in each for each in families - served)
