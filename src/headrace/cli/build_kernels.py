@@ -28,7 +28,7 @@ def run(arguments: Sequence[str]) -> None:
     # A GGUF file is its own config, and the types of its tensors choose the kernels.
     if config.load_format == "auto" and not is_gguf(config.model):
         config = replace(config, load_format="dummy")
-    configure_logging(config.log_level)
+    configure_logging(config.log_level, config.log_format)
     with closing(EngineClient()) as engine:
         folder = fetch_model(config, METADATA)
         read_model_config(folder, {})  # a fault here need not wait for torch

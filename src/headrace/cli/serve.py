@@ -15,6 +15,7 @@ from headrace.cli.flags import checked, parse
 from headrace.config.engine import EngineConfig
 from headrace.config.server import ServerConfig
 from headrace.serving.listener import listen, reserve_for_grpc
+from headrace.serving.monitoring.otlp import find_exporter
 
 NAMES_FLAG = "--served-model-name"
 
@@ -49,6 +50,8 @@ def _parse(arguments: Sequence[str]) -> Flags:
 def run(arguments: Sequence[str]) -> None:
     flags = _parse(arguments)
     server, engine = checked(ServerConfig, flags.server), checked(EngineConfig, flags.engine)
+    if server.otlp_traces_endpoint:
+        find_exporter(server.otlp_traces_endpoint)  # or its fault would wait for the model
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # unwinds a load that is under way
     with (
         suppress(KeyboardInterrupt),

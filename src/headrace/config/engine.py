@@ -131,3 +131,5 @@ class EngineConfig:
     """Make tokens and logprobs bit-identical, whatever else is running. It is a little slower."""
     log_level: Literal["debug", "info", "warning", "error"] = "info"
     """Progress bars show at info and below."""
+    log_format: Literal["text", "json"] = "text"
+    """json makes each line of stderr an object, for a log collector."""

@@ -22,6 +22,10 @@ class ServerConfig:
     """The bearer token that all routes but /health and /ready ask for. Default: none is needed."""
     shutdown_timeout: Annotated[float, Meta(ge=0, le=2**31)] = 25
     """Seconds that open requests have to finish after SIGTERM."""
+    enable_log_requests: bool = False
+    """Log each request that ends or is refused: its id, counts and times, but no text."""
+    otlp_traces_endpoint: Text | None = field(default=None, repr=False)
+    """An OpenTelemetry collector to send a span to for each request. It needs the otel extra."""
     responses_store_bytes: Annotated[int, Meta(ge=0)] = 2**28
     """The memory for stored responses of the Responses API. 0 stores none."""
     max_audio_bytes: Annotated[int, Meta(ge=1)] = 2**30

@@ -16,7 +16,7 @@ from headrace.log import configure_logging
 
 def main(command: str, settings: str) -> int:
     config = msgspec.json.decode(settings, type=EngineConfig)
-    configure_logging(config.log_level)
+    configure_logging(config.log_level, config.log_format)
     try:
         if command == "selftest":
             return 0 if selftest(config) else 1

@@ -26,7 +26,7 @@ def serve(channel: Channel[Command, Report], inbox: SimpleQueue[Command | Failed
 
     start = inbox.get()
     assert isinstance(start, Start)
-    configure_logging(start.config.log_level)
+    configure_logging(start.config.log_level, start.config.log_format)
     profile = Profile(start.config.profiler_config) if start.config.profiler_config else None
     config = settings_of(start.replica, start.config)
     engine = Engine(config, Path(start.folder), inbox.put, partial(inbox.put, Abort([])))

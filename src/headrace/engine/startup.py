@@ -68,5 +68,6 @@ def _kernel_key(config: EngineConfig, folder: Path) -> str:
         config, model="", revision=None, download_dir=None, load_format="auto", tokenizer=None,
         skip_tokenizer_init=False, seed=None, log_level="info", data_parallel_size=1,
         data_parallel_routing="prefix", max_engine_restarts=None, step_timeout=None,
+        log_format="text",
     )  # fmt: skip
     return repr((bare, read_model_config(folder, {})))

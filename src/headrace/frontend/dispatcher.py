@@ -37,7 +37,7 @@ class Dispatcher:
 
     def __init__(self, config: EngineConfig, restarts: int = 0) -> None:
         """`restarts` holds unless `config` has `max_engine_restarts`."""
-        configure_logging(config.log_level)
+        configure_logging(config.log_level, config.log_format)
         self.config = config
         template = chosen_template(config)
         chosen_backend(config)  # a fault in it is better found before the model loads

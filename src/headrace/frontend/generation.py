@@ -110,7 +110,7 @@ class _Answer:
 
     def advance(self, index: int, update: Update) -> CompletionOutput:
         delta = CompletionOutput(index, "", update.tokens, finish_reason=update.finish)
-        spoken = update.tokens
+        delta.timing, spoken = update.timing, update.tokens
         if update.finish == "stop":
             if spoken[-1] in (self._params.stop_token_ids or ()):
                 delta.stop_reason = spoken[-1]

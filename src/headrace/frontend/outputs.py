@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Generic, TypeVar
 
 from headrace.protocol.request import FinishReason
+from headrace.protocol.timing import Timing
 
 if TYPE_CHECKING:
     import numpy as np
@@ -35,6 +36,8 @@ class CompletionOutput:
     finish_reason: FinishReason | None = None
     stop_reason: int | str | None = None
     """The stop string or stop token id that ended it; None for the model's own end token."""
+    timing: Timing | None = field(default=None, repr=False, compare=False)
+    """On the first delta, for the server's metrics."""
 
     def finished(self) -> bool:
         return self.finish_reason is not None

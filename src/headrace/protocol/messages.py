@@ -12,6 +12,7 @@ from headrace.protocol.cache import Capacity
 from headrace.protocol.lora import Adaptable
 from headrace.protocol.request import Media, Request, Update
 from headrace.protocol.speculation import Acceptance
+from headrace.protocol.timing import Steps
 from headrace.protocol.transfer import Traffic
 
 
@@ -86,6 +87,7 @@ class Load(Struct, array_like=True):
     prefix_hits: int = 0
     acceptance: Acceptance | None = None  # of drafts
     traffic: Traffic | None = None  # of connectors
+    steps: Steps = Steps()
 
 
 class Progress(Struct, tag=True):

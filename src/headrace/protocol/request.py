@@ -7,6 +7,7 @@ from msgspec import Struct
 from headrace.protocol.array import Array
 from headrace.protocol.lora import Adapter
 from headrace.protocol.pooling import Pooling
+from headrace.protocol.timing import Timing
 
 FinishReason = Literal["stop", "length", "abort", "error"]
 
@@ -106,3 +107,4 @@ class Update(Struct, array_like=True, omit_defaults=True, gc=False):
     prompt_scores: list[Score] | None = None  # for every prompt token but the first
     error: str | None = None  # why it failed, unless the logits were at fault
     pooled: Array | None = None
+    timing: Timing | None = None

@@ -10,6 +10,7 @@ step that touches it has been confirmed.
 
 import bisect
 import heapq
+import time
 from collections import deque
 from itertools import count
 
@@ -17,6 +18,7 @@ from headrace.protocol.cache import Capacity
 from headrace.protocol.messages import Load
 from headrace.protocol.request import Request, Update
 from headrace.protocol.step import Admission, Scoring, StepPlan, StepResult
+from headrace.protocol.timing import Steps, Timing
 from headrace.protocol.transfer import Connector
 from headrace.scheduling.budget import Budget
 from headrace.scheduling.cache import Cache, Hit
@@ -44,6 +46,7 @@ class Scheduler:
         self._draining: set[Sequence] = set()  # stopped, but steps in flight still use their pages
         self._in_flight: deque[tuple[StepPlan, list[Sequence]]] = deque()
         self._preemptions = self._prefix_queries = self._prefix_hits = 0
+        self._steps = Steps()
 
     @property
     def idle(self) -> bool:
@@ -57,7 +60,8 @@ class Scheduler:
         counters = self._preemptions, self._prefix_queries, self._prefix_hits
         acceptance = self._speculator.acceptance if self._speculator else None
         traffic = self._transfers.traffic if self._transfers else None
-        return Load(running, waiting, self._cache.pool.in_use, *counters, acceptance, traffic)
+        pages = self._cache.pool.in_use
+        return Load(running, waiting, pages, *counters, acceptance, traffic, self._steps)
 
     def connect(self, connectors: list[Connector]) -> None:
         self._transfers = Transfers(self._capacity, self._cache, connectors)
@@ -122,6 +126,7 @@ class Scheduler:
             self._speculator.extend(plan, rows)
         plan.vacated, self._vacated = self._vacated, []
         self._in_flight.append((plan, rows))
+        self._steps = self._steps.plus(sum(plan.counts))
         return plan
 
     def confirm(self, result: StepResult) -> list[Update]:
@@ -256,7 +261,7 @@ class Scheduler:
         slot = sequence.slot = self._free_slots.pop()
         sequence.planned = hit.usable * self._capacity.page_size
         if sequence.cached_tokens is None:
-            sequence.cached_tokens = sequence.planned
+            sequence.cached_tokens, sequence.seated = sequence.planned, time.monotonic()
             self._prefix_queries += sequence.length if self._cache.enabled else 0
             self._prefix_hits += sequence.planned
         generated = sequence.tokens[len(sequence.request.prompt) :].tolist()
@@ -278,6 +283,8 @@ class Scheduler:
             update.scores = result.scores[row][: len(tokens)]
         if first:
             update.cached_tokens = sequence.cached_tokens or 0
+            seated = sequence.seated
+            update.timing = Timing(seated - sequence.arrived, time.monotonic() - seated)
             if sequence.request.prompt_logprobs is not None:
                 update.prompt_scores, sequence.prompt_scores = sequence.prompt_scores, []
         if finish:

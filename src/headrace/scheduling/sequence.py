@@ -1,5 +1,6 @@
 """The scheduler's record of one request."""
 
+import time
 from array import array
 from hashlib import sha256
 
@@ -25,6 +26,7 @@ class Sequence:
         self.planned = 0
         self.in_flight = 0  # steps launched and not yet confirmed
         self.finished = False
+        self.arrived = self.seated = time.monotonic()  # the second, once it first has a slot
 
         self.slot: int | None = None
         self.pages: list[list[int]] = []  # by group, from the group's `passed` on

@@ -5,7 +5,7 @@ from contextlib import asynccontextmanager
 from functools import cache
 
 from fastapi import FastAPI, Request, Response
-from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
+from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
@@ -23,27 +23,30 @@ from headrace.api.openai.transcriptions import transcription_routes
 from headrace.config.server import ServerConfig
 from headrace.frontend.streams import Streams
 from headrace.serving.auth import RequireKey
-from headrace.serving.fleet_metrics import FleetMetrics
-from headrace.serving.metrics import Metrics
+from headrace.serving.monitoring.identity import Identify
+from headrace.serving.monitoring.monitor import Monitor
 from headrace.serving.openapi import openapi_document
+from headrace.serving.page import AskForKey, page_routes
 from headrace.serving.probes import Probes
 
 
 def build_app(config: ServerConfig, streams: Streams) -> FastAPI:
     dispatcher = streams.dispatcher
     names = config.served_model_name or (dispatcher.config.model,)
-    metrics, registry = Metrics(names[0], dispatcher), CollectorRegistry()
-    registry.register(metrics)
-    registry.register(FleetMetrics(names[0], dispatcher))
+    monitor = Monitor(config)
+    metrics = monitor.watch(names[0], dispatcher)
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
         streams.watch()  # so that an engine which dies while idle is noticed too
         yield
+        monitor.close()
 
     # FastAPI's own document would bring docs pages, whose scripts come from a CDN.
     app = FastAPI(lifespan=lifespan, openapi_url=None)
     backend = app.state.backend = Backend(names, streams, metrics.observe)
+    metrics.adapters = backend.adapters
+    app.include_router(page_routes())
     app.include_router(openai_routes(backend))
     app.include_router(responses_routes(backend, config.responses_store_bytes))
     app.include_router(anthropic_routes(backend))
@@ -57,10 +60,12 @@ def build_app(config: ServerConfig, streams: Streams) -> FastAPI:
         app.include_router(lora_routes(backend, config.allowed_lora_path))
     if config.api_key:
         app.add_middleware(RequireKey, key=config.api_key)
+        app.add_middleware(AskForKey)
+    app.add_middleware(Identify, answered=monitor.answered)  # the last one added is the outermost
 
     @app.get("/metrics")
     async def scrape() -> Response:
-        return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)
+        return Response(monitor.scrape(), media_type=CONTENT_TYPE_LATEST)
 
     # Written when it is first asked for, so that it costs the start nothing.
     document = cache(lambda: openapi_document(app, keyed=bool(config.api_key)))

@@ -16,6 +16,7 @@ from headrace.api.grpc.service import Inference
 from headrace.errors import StartupError
 from headrace.serving.auth import Key
 from headrace.serving.listener import address_of
+from headrace.serving.monitoring.grpc_identity import IdentifyCall
 from headrace.serving.probes import DRAINING, Probes
 
 logger = logging.getLogger(__name__)
@@ -30,7 +31,7 @@ class GrpcServer:
     """Make it on the loop that is to run it."""
 
     def __init__(self, backend: Backend, key: str | None, probes: Probes) -> None:
-        guards = [*([RequireKey(key)] if key else []), Draining(probes)]
+        guards = [IdentifyCall(), *([RequireKey(key)] if key else []), Draining(probes)]
         self._probes = probes
         self._serving: bool | None = None
         handlers = [Inference(backend).handler()]

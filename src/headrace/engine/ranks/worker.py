@@ -56,7 +56,7 @@ class Rank:
 
     def __init__(self, order: Join, answer: Callable[[Answer], None]) -> None:
         config, seat, folder = order.config, order.seat, Path(order.folder)
-        configure_logging(config.log_level)
+        configure_logging(config.log_level, config.log_format)
         if not folder.exists():  # on another machine than the front end's
             folder = _fetch_alike(config, folder)
         share_cores(seat.tenants * (config.data_parallel_size if seat.local else 1))

@@ -33,7 +33,7 @@ LOGGED_PROGRESS_SECONDS = 10
 
 
 def run_batch(source: Path, target: Path, engine: EngineConfig, server: ServerConfig) -> None:
-    configure_logging(engine.log_level)
+    configure_logging(engine.log_level, engine.log_format)
     model = (*server.served_model_name, engine.model)[0]
     with closing(Ledger()) as ledger:
         with _explained(f"read {source}"):
