@@ -44,7 +44,7 @@ class AdapterGate:
         if not self._config.enable_lora:
             raise RequestError(f"{param} needs enable_lora to be set.", param)
         try:
-            folder = Path(source).resolve() if os.path.isdir(source) else self._find(source)  # noqa: PTH112
+            folder = self._folder(source)
             with self._lock:
                 return self._read(folder, _stamp(folder / CONFIG), _stamp(folder / WEIGHTS))
         except (AdapterError, StartupError) as error:
@@ -61,9 +61,16 @@ class AdapterGate:
             raise RequestError("lora_request must be a LoRARequest with a path.", "lora_request")
         return self.check(request.lora_name, os.fspath(path), "lora_request")
 
-    def _find_anew(self, source: str) -> Path:
-        if not source:
+    def _folder(self, source: str) -> Path:
+        """Only a name on the Hub is remembered: a link may point elsewhere by the next request."""
+        path = os.path.expanduser(source)  # noqa: PTH111 (pathlib's calls raise on odd names)
+        if not path:
             raise AdapterError("its path is empty")
+        if os.path.isfile(path):  # noqa: PTH113
+            raise AdapterError(f"{source} is a file. Give the folder that holds {CONFIG}")
+        return Path(path).resolve() if os.path.isdir(path) else self._find(source)  # noqa: PTH112
+
+    def _find_anew(self, source: str) -> Path:
         return fetch(source, [CONFIG, WEIGHTS], None, self._config.download_dir).resolve()
 
     def _read_anew(self, folder: Path, *stamps: object) -> Adapter:

@@ -52,6 +52,30 @@ def test_python(llm, root, tuned):
     assert outputs[0].outputs[0].text != outputs[1].outputs[0].text
 
 
+def test_a_link_that_moves_and_a_name_on_the_hub(llm, root, tuned, tmp_path, monkeypatch):
+    def answer(path):
+        lora = LoRARequest("mill", 1, path)
+        return llm.chat(MESSAGES, GREEDY, lora_request=lora, use_tqdm=False)[0].outputs[0].text
+
+    other = shutil.copytree(tuned.folder, tmp_path / "other")
+    edit_json(other / CONFIG, lora_alpha=-16)
+    assert answer(other) != answer(tuned.folder)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    for folder in (tuned.folder, other):
+        (tmp_path / "latest").unlink(missing_ok=True)
+        (tmp_path / "latest").symlink_to(folder)
+        assert answer("~/latest") == answer(folder)
+
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    shutil.copytree(other, tmp_path / "models--miller--mill" / "snapshots" / ("a" * 40))
+    (tmp_path / "models--miller--mill" / "refs").mkdir()
+    (tmp_path / "models--miller--mill" / "refs" / "main").write_text("a" * 40)
+    assert answer("miller/mill") == answer(other)
+    with pytest.raises(RequestError, match=f"is a file. Give the folder that holds {CONFIG}"):
+        answer(other / WEIGHTS)
+
+
 def configured(**entries):
     return lambda folder: edit_json(folder / CONFIG, **entries)
 
