@@ -4,7 +4,7 @@ from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
 from itertools import product
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from msgspec import structs
 
@@ -16,9 +16,10 @@ from headrace.models.base import Model
 from headrace.models.loader import LoadedModel
 from headrace.models.sizing import cache_dtype
 from headrace.platforms.base import Platform
+from headrace.protocol.cache import Capacity
 from headrace.protocol.lora import AdapterLoad
-from headrace.protocol.request import Request, Sampling
-from headrace.protocol.step import Admission, Scoring, StateCopy, StepPlan
+from headrace.protocol.request import Request
+from headrace.protocol.step import Admission, StateCopy, StepPlan
 from headrace.runner.blocks import Blocks, format_of
 from headrace.runner.determinism import settle, watch
 from headrace.runner.finisher import Drawer, Finisher, LaunchSampling, PendingStep, Pooler, Relay
@@ -26,15 +27,17 @@ from headrace.runner.forward import Forward
 from headrace.runner.layout import Layout
 from headrace.runner.lora import AdaptedForward, Adapters
 from headrace.runner.media import Encodings, failing_alone
-from headrace.runner.memory import choose_limits, plan_capacity, worst_masks, worst_step
+from headrace.runner.memory import Limits, choose_limits, plan_capacity, worst_step
 from headrace.runner.sampler import Masks
 from headrace.runner.speculation.prepare import Speculating
 from headrace.runner.speculation.verifier import Verifier
 from headrace.runner.state import SlotState
+from headrace.runner.warm_up import WarmUp
+
+if TYPE_CHECKING:
+    from headrace.runner.compiled import Compiled
 
 WARM_UP_PAGES = 5  # any number that a compiler would not take for a special case
-WARM_UP_TOKENS = (1, 2, 8, 16, 32, 64, 128, 512, 2048)  # kernels may choose tiles by the count
-WARM_UP_ROWS = (9, 17, 33, 65, 129)  # and the head by the count of rows
 
 
 class Runner:
@@ -58,8 +61,6 @@ class Runner:
         graphed = replace(model, module=compiled) if compiled else model
         drafter = speculating.drafter if speculating else None
         layout = Layout(graphed.module, model.max_length, drafter)
-        allocate = compiled.allocate_cache if compiled else layout.allocate
-        cache_format = platform.page_size, cache_dtype(config, model.dtype), platform.device
 
         self._state = SlotState(platform, rows, model.max_length, layout.strides)
         stacks = allocate_state(self._model.stateful_layers(), rows + saved_states, platform.device)
@@ -84,61 +85,56 @@ class Runner:
         self.model = model
         self.blocks: Blocks | None = None
         if transfer_setting(config):
-            page_bytes = platform.page_size * layout.elements_per_token * cache_format[1].itemsize
+            page_elements = platform.page_size * layout.elements_per_token
+            page_bytes = page_elements * cache_dtype(config, model.dtype).itemsize
             self.blocks = Blocks(platform, format_of(model, page_bytes))
 
+        longest = model.max_length - 1
+        warm_up = WarmUp(self.launch, self._finisher, rows, min(tokens, rows * longest), longest)
+        self.capacity = self._plan_memory(config, layout, limits, compiled, warm_up)
+        self._planned = True
+        self._warm_up(config, warm_up)
+        self._serving = True
+
+    def _plan_memory(
+        self,
+        config: EngineConfig,
+        layout: Layout,
+        limits: Limits,
+        compiled: "Compiled | None",
+        warm_up: WarmUp,
+    ) -> Capacity:
+        """Give the cache what the worst step leaves, and its final place."""
+        platform, model, (rows, tokens, _) = self._platform, self.model, limits
+        allocate = compiled.allocate_cache if compiled else layout.allocate
+        cache_format = platform.page_size, cache_dtype(config, model.dtype), platform.device
         if compiled:
             allocate(WARM_UP_PAGES, *cache_format)
-            compiled.warm_up(self._try_out, rows, tokens, model.max_length - 1)
+            compiled.warm_up(warm_up.step, rows, tokens, warm_up.longest)
 
         def rehearse() -> None:
             allocate(1, *cache_format)
             held = self.encodings.rehearse()
-            sample = self.launch(worst_step(config, model, rows, tokens))
-            sample(worst_masks(rows, model.module.vocab_size))()
-            for plan in self._finisher.trials(worst=True):
-                self.launch(plan)(worst_masks(sum(plan.counts), model.module.vocab_size))()
+            warm_up.most_memory(worst_step(config, model, rows, tokens), model.module.vocab_size)
             del held
             for slot in range(rows):
                 self._release(slot)
 
         capacity = plan_capacity(config, platform, model, layout, limits, rehearse)
-        self.capacity = structs.replace(capacity, drafting=self._finisher.drafting)
-        self._planned = True
-        allocate(self.capacity.num_pages, *cache_format)
+        allocate(capacity.num_pages, *cache_format)
         if self.blocks:
             saved = [saved for _, saved in self._recurrent]
             self.blocks.attach(layout.layers, layout.strides, saved)
-        if platform.guard:
-            settle(platform.guard, self._try_out, min(tokens, model.max_length - 1))
-        if platform.records_graphs:
-            # The paths that the rehearsal leaves out; no request should wait for their kernels.
-            longest = model.max_length - 1
-            tokens = min(tokens, rows * longest)
-            for _ in self._adapters.each_way() if self._adapters else [None]:
-                for count in WARM_UP_TOKENS:
-                    if count <= tokens:
-                        self._try_out([min(longest, left) for left in range(count, 0, -longest)])
-                if rows > 1:
-                    self._try_out([1, 1])  # a lone token's strides may differ from a batch's
-                for count in WARM_UP_ROWS:
-                    self._try_out([1] * min(count, rows, tokens))
-                for plan in self._finisher.trials(worst=False):
-                    self.launch(plan)(None)()
-            if self._model.recordable and not config.enforce_eager:
-                self._finisher.record(rows, tokens)
-        self._serving = True
+        return structs.replace(capacity, drafting=self._finisher.drafting)
 
-    def _try_out(self, counts: list[int], scored: bool = False) -> None:
-        """Run a step of made-up prompts, which read and write page 0 alone."""
-        plan = StepPlan(list(range(len(counts))), counts, [0] * len(counts))
-        for row, count in enumerate(counts):
-            pooling = self._finisher.pooling
-            request = Request(row, [0] * count, 1, Sampling(temperature=1), pooling=pooling)
-            plan.admissions.append(Admission(row, request, [], 0))
-            if scored and count > 1:
-                plan.scorings.append(Scoring(row, 1, count - 1))
-        self.launch(plan)(None)()
+    def _warm_up(self, config: EngineConfig, warm_up: WarmUp) -> None:
+        if guard := self._platform.guard:
+            settle(guard, warm_up.step, min(warm_up.tokens, warm_up.longest))
+        if self._platform.records_graphs:
+            for _ in self._adapters.each_way() if self._adapters else [None]:
+                warm_up.other_kernels()
+            if self._model.recordable and not config.enforce_eager:
+                self._finisher.record(warm_up.rows, warm_up.tokens)
 
     def launch(self, plan: StepPlan) -> LaunchSampling:
         """Queue a step's forward pass. Nothing here waits for it, or for the steps before it."""
