@@ -108,8 +108,8 @@ def test_drafts_change_nothing(llama):
     [
         ({"kernels": "reference"}, "kernels='reference'"),
         ({"compile": True}, "compile"),
-        ({"enable_lora": True}, "enable_lora"),
         ({"device": "cpu", "kernels": "portable"}, "kernels='portable' on the CPU"),
+        pytest.param({"enable_lora": True}, "enable_lora on a GPU", marks=pytest.mark.gpu),
         pytest.param({"quantization": "int8"}, "quantized_linear", marks=pytest.mark.gpu),
     ],
 )

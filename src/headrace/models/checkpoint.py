@@ -16,8 +16,8 @@ from tqdm import tqdm
 from headrace.config.engine import EngineConfig
 from headrace.errors import StartupError
 from headrace.layers.build import Index
-from headrace.models.adapter.heap import HEAP
 from headrace.models.files import fetch, read_json
+from headrace.models.heap import HEAP
 from headrace.models.reading import Extent, reader_for
 
 FLOAT_TYPES = {"F64", "F32", "F16", "BF16"}

@@ -1,9 +1,6 @@
 """The model's forward pass over a plan's rows, replayed from a graph where one fits."""
 
-import bisect
-from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 import torch
@@ -15,6 +12,7 @@ from headrace.ops.rows import MediaRow
 from headrace.ops.slots import SlotTable
 from headrace.platforms.base import Platform
 from headrace.protocol.speculation import MOST_VERIFIED
+from headrace.runner.recordings import Recordings
 
 # A batch is padded to the next of these. Past the last, launches hide behind the device's work.
 DECODE_SIZES = (1, 2, 4, 8, *range(16, 256, 16), *range(256, 513, 32))
@@ -69,10 +67,7 @@ class Forward:
         self._slots, self._query_starts = self._rows
         kept = max(max_rows, MOST_VERIFIED * drafts, MIXED_SIZES[-1] * keeps_all)
         self._hidden = torch.empty(kept, self._model.hidden_size, dtype=model.dtype, device=device)
-        self._graphs: dict[BatchShape, Callable[[], None]] = {}
-        self._shapes: dict[tuple[bool, int], list[BatchShape]] = {}  # by has chunks, longest
-        self._records_steps = self._model.recordable and platform.records_steps
-        self._replays: dict[BatchShape, Callable[[], None]] = {}
+        self._recordings = Recordings(platform, self._model.recordable)
 
     def load_rows(self, slots: list[int], counts: list[int]) -> tuple[Tensor, Tensor]:
         """Send the next batch's rows to the device. Returns its slots and query starts there."""
@@ -109,31 +104,11 @@ class Forward:
 
     def record(self, shapes: list[BatchShape]) -> None:
         self.load_rows([], [])  # all padding, so that nothing is written to the cache
-        for shape in reversed(shapes):  # the small ones then fit in the memory of the large
-            self._graphs[shape] = self._platform.record(partial(self._run_in_place, shape))
-            self._shapes.setdefault((shape.chunks > 0, shape.longest), []).insert(0, shape)
+        self._recordings.record(self._run_in_place, shapes)
 
     def _replay(self, shape: BatchShape) -> bool:
         """Run the loaded rows into `_hidden`, if a recording serves them or one can be made."""
-        if (shape.longest or not shape.chunks) and (self._records_steps or shape in self._replays):
-            if replay := self._replays.get(shape):
-                replay()
-            elif replay := self._platform.run_and_record(partial(self._run_in_place, shape)):
-                self._replays[shape] = replay
-            else:
-                self._records_steps = False
-            return True
-        if padded := self._padded(shape):
-            self._graphs[padded]()
-        return padded is not None
-
-    def _padded(self, shape: BatchShape) -> BatchShape | None:
-        """The smallest recorded shape that holds this one."""
-        recorded = self._shapes.get((shape.chunks > 0, shape.longest), ())
-        index = bisect.bisect_left(recorded, shape.tokens, key=lambda padded: padded.tokens)
-        if index == len(recorded) or shape.chunks > recorded[index].chunks:
-            return None
-        return recorded[index]
+        return self._recordings.run(self._run_in_place, shape)
 
     def _run_in_place(self, shape: BatchShape) -> None:
         every_token = self._keeps_all or shape.longest > 0

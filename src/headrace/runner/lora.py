@@ -2,9 +2,8 @@
 
 import logging
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -22,6 +21,7 @@ from headrace.platforms.base import Platform
 from headrace.protocol.lora import Adapter, AdapterLoad
 from headrace.protocol.step import StepPlan
 from headrace.runner.forward import Forward
+from headrace.runner.recordings import Recordings
 
 logger = logging.getLogger(__name__)
 
@@ -36,6 +36,7 @@ class Adapters:
         assert bank
         self.adapting = True
         """Whether the step being launched has adapters. The worst step does."""
+        self._always = config.deterministic  # fused and unfused ops round differently
         self.bank, self._platform, self._max_rank = bank, platform, config.max_lora_rank
         size = bank.place_elements(config.max_lora_rank) * dtype.itemsize
         if config.max_loras * size > platform.free_memory():
@@ -67,7 +68,7 @@ class Adapters:
     def apply(self, plan: StepPlan) -> dict[int, str]:
         """Returns, by slot, why a request that is admitted cannot have its adapter."""
         faults = self._admit(plan) if plan.admissions else {}
-        self.adapting = not self._adapted.isdisjoint(plan.slots)
+        self.adapting = self._always or not self._adapted.isdisjoint(plan.slots)
         return faults
 
     def _admit(self, plan: StepPlan) -> dict[int, str]:
@@ -87,7 +88,7 @@ class Adapters:
 
     def each_way(self) -> Iterator[bool]:
         """Made-up steps run with the sites off, and then on."""
-        for adapting in (False, True):
+        for adapting in (True,) if self._always else (False, True):
             self.adapting = adapting
             yield adapting
 
@@ -108,30 +109,21 @@ class Adapters:
 
 
 class AdaptedForward(Forward):
-    """Steps with adapters have graphs of their own, so that the others keep the fused ops."""
+    """Steps with adapters have recordings of their own, so that the others keep the fused ops."""
 
     def __init__(self, adapters: Adapters, *args: Any) -> None:
         super().__init__(*args)
         self._adapters = adapters
-        self._adapted_graphs: dict[BatchShape, Callable[[], None]] = {}
+        self._adapted = Recordings(self._platform, self._model.recordable)
 
     def record(self, shapes: list[BatchShape]) -> None:
         self.load_rows([], [])
         for adapting in self._adapters.each_way():
-            if not adapting:
-                super().record(shapes)
-                continue
-            for shape in reversed(shapes):
-                work = partial(self._run_in_place, shape)
-                self._adapted_graphs[shape] = self._platform.record(work)
+            (self._adapted if adapting else self._recordings).record(self._run_in_place, shapes)
 
     def _replay(self, shape: BatchShape) -> bool:
-        """The CPU's replays hold a step's values, and which rows go together is one of them."""
-        if not self._adapters.adapting:
-            return super()._replay(shape)
-        if padded := self._padded(shape):
-            self._adapted_graphs[padded]()
-        return padded is not None
+        recordings = self._adapted if self._adapters.adapting else self._recordings
+        return recordings.run(self._run_in_place, shape)
 
     def _run(self, shape: BatchShape, media: list[MediaRow], every_token: bool) -> Tensor:
         if not self._adapters.adapting:

@@ -220,6 +220,34 @@ def test_drafts_are_verified_under_the_adapter(dense):
     assert_mixed_batch_matches(start_engine(base, **LORA, speculative_config=drafts), *dense)
 
 
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("dense", {}),
+        ("dense", {"model_impl": "transformers"}),
+        ("mixture", {"quantization": "int8"}),
+    ],
+    ids=["native", "rewired", "quantized experts"],
+)
+def test_deterministic_answers_do_not_follow_their_neighbours_adapters(request, kind, settings):
+    base, tuned = request.getfixturevalue(kind)
+    fixed = {"deterministic": True, "enable_prefix_caching": False, "device": "cpu"}
+    engine = start_engine(base, **LORA | fixed | settings | {"dtype": "bfloat16"})
+    adapters = [None, *(adapter_in(each.folder) for each in tuned[:2])]
+    work = [*zip(random_prompts(21, 70, 6), adapters, strict=True)]
+    alone = [run_mixed(engine, [each], prompt_logprobs=1)[0] for each in work]
+    assert run_mixed(engine, work[::-1], prompt_logprobs=1) == alone[::-1]
+
+
+def test_one_replay_serves_every_adapter(dense):
+    base, tuned = dense
+    engine = start_engine(base, **LORA, device="cpu")
+    for each in tuned:
+        assert_matches(*run_mixed(engine, [([5, 6], adapter_in(each.folder))]), each)
+    forward = engine._runner._forward
+    assert len(forward._adapted.replays) == 1 and not forward._recordings.replays
+
+
 def test_padded_graphs(dense, monkeypatch):
     """The CPU stands in for a device that records them, and runs each one afresh."""
     monkeypatch.setattr(CpuPlatform, "records_graphs", True)
@@ -267,7 +295,6 @@ def test_a_request_whose_files_went_bad_fails_alone(engine, dense, tmp_path):
     [
         ({"max_cpu_loras": 1}, "max_cpu_loras must be at least max_loras"),
         ({"lora_target_modules": ("q_proj", "lm_head")}, "holds lm_head"),
-        ({"deterministic": True}, "deterministic"),
         ({"runner": "pooling"}, "pooling"),
     ],
 )

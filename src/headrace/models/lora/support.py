@@ -20,8 +20,6 @@ def open_bank(config: EngineConfig, ops: Ops, extensions: Extensions, pools: boo
     replaced = any(issubclass(layer, Linear | LatentAttention) for layer in extensions.layers)
     obstacles = {
         "compile": config.compile,
-        # A request with no adapter runs unfused if another in its step has one.
-        "deterministic": config.deterministic,
         "a pooling or speech model": pools,
         "a plugin that replaces linear layers": replaced,
     }
