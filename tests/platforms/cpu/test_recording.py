@@ -107,7 +107,10 @@ def test_an_engine_gives_the_same_bits_as_when_eager(tmp_path, compiler, fields,
     prompts = random_prompts(3, 70, 20, 9, 33)
     recorded, eager = (run(engine, prompts, 25, logprobs=3) for engine in engines)
     assert recorded == eager and max(len(answer.tokens) for answer in eager) == 25
-    assert [bool(engine._runner._forward._replays) for engine in engines] == [True, False]
+    assert [bool(engine._runner._forward._recordings.replays) for engine in engines] == [
+        True,
+        False,
+    ]
 
 
 def test_linear_layers_that_onednn_runs_are_replayed_too(tmp_path, compiler, monkeypatch):

@@ -3,6 +3,8 @@
 import pytest
 import torch
 
+from headrace.diagnostics.lora import random_lora
+from headrace.diagnostics.subject import REFERENCE, Subject, compare
 from headrace.ops.batch import AttentionSpec
 from headrace.ops.contracts import Ops
 from headrace.ops.experts import Router, Routing
@@ -112,6 +114,25 @@ def test_linears_at_any_scale_and_beside_outliers(kernels, dtype):
 def test_experts(target, dtype, threads, name):
     threads(3)
     experts.check_experts(target, dtype, experts.SMALL[name], (1, 2, 70))
+
+
+def test_a_row_of_lora_is_right_and_the_same_in_any_batch(kernels, dtype, threads):
+    widths, ranks = [1, 301, 45], [[5, 16, 0], [1, 3, 9]]
+    groups = torch.tensor([0] * 9 + [-1] * 4 + [1] * 7 + [0, 1, -1], dtype=torch.int32)
+    x, y = random_tensor(23, 101, dtype=dtype), random_tensor(23, 347, dtype=dtype, seed=1)
+
+    def add(on, rows):
+        weights, plan = (
+            random_lora(on, dtype, 101, widths, ranks),
+            on.ops.plan_lora(groups[rows], 2),
+        )
+        return on.ops.add_lora(on.cast(y[rows].clone()), on.cast(x[rows]), plan, weights)
+
+    ours = Subject(kernels, "cpu", dtype)
+    alone = torch.cat([add(ours, slice(row, row + 1)) for row in range(len(x))])
+    compare("the sum", alone, add(REFERENCE, slice(None)), dtype)
+    threads(3)
+    assert torch.equal(add(ours, slice(None)), alone)
 
 
 @pytest.mark.parametrize("wide", [False, True])

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from headrace.models.adapter.heap import HEAP
+from headrace.models.heap import HEAP
 from headrace.ops.layouts import Matrix, stack, tensors_of, unpack
 
 aten: Any = torch.ops.aten

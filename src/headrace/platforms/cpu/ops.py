@@ -13,8 +13,8 @@ from headrace.ops.matmul import LinearWeight
 from headrace.platforms.cpu import attention, experts, matmul, sampling
 from headrace.platforms.cpu.native import attention as native_attention
 from headrace.platforms.cpu.native import experts as native_experts
+from headrace.platforms.cpu.native import lora, norm, quantized, rope, slots
 from headrace.platforms.cpu.native import matmul as native_matmul
-from headrace.platforms.cpu.native import norm, quantized, rope, slots
 from headrace.platforms.cpu.native.build import BuildError
 from headrace.platforms.cpu.native.library import kernels
 
@@ -45,6 +45,9 @@ class NativeOps(TorchOps):
 
     rms_norm = staticmethod(norm.rms_norm)
     add_rms_norm = staticmethod(norm.add_rms_norm)
+    silu_and_mul = staticmethod(native_matmul.silu_and_mul)
+    plan_lora = staticmethod(lora.plan_lora)
+    add_lora = staticmethod(lora.add_lora)
     pack_quantized = staticmethod(quantized.pack_quantized)
     quantized_linear = staticmethod(quantized.quantized_linear)
     pack_quantized_experts = staticmethod(quantized.pack_quantized_experts)

@@ -11,7 +11,10 @@ HELD = {
     "rms_norm", "add_rms_norm", "linear", "gated_linear", "silu_and_mul", "route", "run_experts",
     "quantized_rows", "rope_and_store", "fold_and_store", "store_kv", "attend",
 }  # fmt: skip
-HELD_ON_CPU = HELD | {"quantized_linear", "run_quantized_experts"}
+HELD_ON_CPU = HELD | {
+    "quantized_linear", "run_quantized_experts", "plan_lora", "add_lora", "project_experts",
+    "project_quantized_experts",
+}  # fmt: skip
 
 
 def make_guard(config: EngineConfig, platform: Platform) -> Guard:
@@ -20,8 +23,8 @@ def make_guard(config: EngineConfig, platform: Platform) -> Guard:
         raise refusal("compile, which fuses by the size of the batch")
     if config.tensor_parallel_size * config.pipeline_parallel_size > 1:
         raise refusal("a tensor_parallel_size or pipeline_parallel_size over 1")
-    if config.enable_lora:
-        raise refusal("enable_lora, under which a step's kernels follow its adapters")
+    if config.enable_lora and config.device != "cpu":
+        raise refusal("enable_lora on a GPU")
     if config.kernels == "reference":
         raise refusal("kernels='reference'")
     if config.device == "cpu":

@@ -59,6 +59,8 @@ class Library:
         self.run_groups = self._kernel("run_groups", "4P 2q")
         self.apply_gating = self._kernel("apply_gating", "2P 2q 4d")
         self.mix_experts = self._kernel("mix_experts", "5P 4q")
+        self.shrink_lora = self._kernel("shrink_lora", "7P 8q")
+        self.expand_lora = self._kernel("expand_lora", "7P 8q")
         self.rms_norm = self._kernel("rms_norm", "4P 3q d")
         self.rope_and_store = self._kernel("rope_and_store", "6P 6q 2P d")
         self.store_entries = self._kernel("store_entries", "3P 7q")

@@ -1,10 +1,13 @@
 """Linear layers."""
 
+import math
+
 from torch import Tensor
 
+from headrace.ops.experts import SILU
 from headrace.ops.matmul import LinearWeight
 from headrace.platforms.cpu.native.arena import Arena
-from headrace.platforms.cpu.native.library import kernels
+from headrace.platforms.cpu.native.library import PARALLEL_ELEMENTS, kernels
 
 _arena = Arena()
 
@@ -37,3 +40,13 @@ def linear(x: Tensor, weight: LinearWeight, gated: bool = False) -> Tensor:
 def gated_linear(x: Tensor, weight: LinearWeight) -> Tensor:
     assert weight.matrix.shape[0] % 2 == 0
     return linear(x, weight, gated=True)
+
+
+def silu_and_mul(x: Tensor) -> Tensor:
+    x, inner = x.contiguous(), x.shape[-1] // 2
+    y = x.new_empty(*x.shape[:-1], inner)
+    kernels(x.dtype).apply_gating(
+        x.numel() >= PARALLEL_ELEMENTS, y.data_ptr(), x.data_ptr(), x.shape[:-1].numel(), inner,
+        SILU.slope, SILU.cubic, SILU.shift, math.inf,
+    )  # fmt: skip
+    return y
