@@ -31,8 +31,9 @@ def whole(server):
     return server.http.post("/v1/completions", json=BODY).json()["choices"][0]["token_ids"]
 
 
-def streamed(server, after_first):
-    with server.http.stream("POST", "/v1/completions", json=BODY | {"stream": True}) as reply:
+def streamed(server, after_first, length=LENGTH):
+    body = BODY | {"stream": True, "max_tokens": length}
+    with server.http.stream("POST", "/v1/completions", json=body) as reply:
         events = (line[6:] for line in reply.iter_lines() if line.startswith("data: {"))
         first = next(events)
         after_first()
@@ -68,7 +69,7 @@ def test_no_request_is_lost_to_a_killed_or_a_frozen_engine_or_to_sigterm(tmp_pat
             engine.resume()
 
         engine = engine_of(server)
-        assert len(streamed(server, drain)) == LENGTH
+        assert len(streamed(server, drain, 3000)) == 3000
         assert server.process.wait(PATIENCE) == 0 and not engine.is_running()
 
 

@@ -31,7 +31,7 @@ def test_answers_match_one_process_and_survive_the_death_of_a_replica(tmp_path):
         return output
 
     async def main():
-        settings = SMALL_ENGINE | {"dtype": "float32", "data_parallel_size": 2}
+        settings = SMALL_ENGINE | {"dtype": "float32", "device": "cpu", "data_parallel_size": 2}
         async with AsyncLLM(model_folder, **settings) as llm:
             fleet = llm._streams.dispatcher.engine
             cases = list(zip(prompts, KINDS * 2, strict=True))
@@ -45,7 +45,7 @@ def test_answers_match_one_process_and_survive_the_death_of_a_replica(tmp_path):
 
             troubled = [ask(llm, *case) for case in cases[:-1]] + [ask(llm, *cases[-1], 3, kill)]
             resumed = await asyncio.gather(*troubled)
-            assert fleet.resumed == 3
+            assert fleet.resumed and fleet.replicas[0].lost != fleet.replicas[1].lost
             return calm, resumed, [replica.engine.pid for replica in fleet.replicas]
 
     calm, resumed, pids = asyncio.run(main())

@@ -122,8 +122,11 @@ class Fleet:
         """What the engines have said. With `wait`, it waits a moment for them to say anything."""
         if self.failure:
             return []
-        for key, _ in self._selector.select(CHECK_SECONDS if wait else 0):
-            self._hear(self.replicas[key.data])
+        if wait or len(self.replicas) > 1:
+            for key, _ in self._selector.select(CHECK_SECONDS if wait else 0):
+                self._hear(self.replicas[key.data])
+        elif not self.replicas[0].engine.failure:  # asking which one spoke would cost each step
+            self._hear(self.replicas[0])
         if (elapsed := time.monotonic() - self._checked) >= CHECK_SECONDS:
             self._checked += elapsed
             self._check(min(elapsed, LONGEST_GAP_SECONDS))
@@ -141,6 +144,7 @@ class Fleet:
             replica.engine.close(self.failure)
 
     def _listen_to(self, replica: Replica) -> None:
+        os.set_blocking(replica.engine.fileno(), False)
         self._selector.register(replica.engine.fileno(), selectors.EVENT_READ, replica.index)
 
     def _come_up(self, replica: Replica, ready: Ready) -> None:
