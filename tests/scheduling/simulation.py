@@ -205,7 +205,7 @@ class Simulation:
 
     def _check_books(self) -> None:
         scheduler, pool = self.scheduler, self.scheduler._cache.pool
-        seated = [*scheduler._running, *scheduler._draining]
+        seated = [*scheduler._lanes.running, *scheduler._draining]
         slots = [sequence.slot for sequence in seated] + scheduler._free_slots
         assert sorted(slots) == list(range(self.capacity.max_num_seqs))
         held = Counter(page for sequence in seated for pages in sequence.pages for page in pages)

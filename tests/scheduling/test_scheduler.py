@@ -219,7 +219,7 @@ def test_rows_behind_a_long_prompt_do_not_each_begin_an_item():
         simulation.add(Request(index, [1] * (120 if index else 21), 1, media=media))
     while not simulation.scheduler.idle:
         simulation.step()
-        assert sum(1 < each.planned < 21 for each in simulation.scheduler._running) <= 1
+        assert sum(1 < each.planned < 21 for each in simulation.scheduler._lanes.running) <= 1
 
 
 def test_a_window_holds_only_the_pages_that_it_sees():

@@ -63,6 +63,11 @@ class Cache:
         start = hit.usable * self._size
         return sorted(stop for stop in stops if start < stop == sequence.cut_before(stop))
 
+    def pages_wanted(self, sequence: Sequence, hit: Hit) -> int:
+        """About how many `seat` needs, beyond those that it finds cached."""
+        rest = sequence.length - hit.usable * self._size
+        return sum(group.most_pages(rest, self._step_tokens, self._size) for group in self._groups)
+
     def seat(self, sequence: Sequence, slot: int, hit: Hit, plan: StepPlan) -> bool:
         """Hold a request's cached prefix and pages for its other tokens, or nothing at all.
 

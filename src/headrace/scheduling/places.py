@@ -131,11 +131,14 @@ class Places:
             self._closures[adapter.key] = Closure(place, sequence, self.last_arrival)
 
     def _is_closed(self, place: Place, sequence: Sequence) -> bool:
-        """A more urgent request than the claimant may still come in."""
+        """A more urgent request than the claimant may still come in, or its tenant's older one."""
         return any(
             each.place is place
             and each.claimant < sequence
-            and sequence.rank[1] > each.last_arrival
+            and (
+                sequence.rank[1] > each.last_arrival
+                or sequence.request.tenant != each.claimant.request.tenant
+            )
             for each in self._closures.values()
         )
 

@@ -3,6 +3,7 @@
 There is no prefill phase and no decode phase. Each step spends a budget of tokens on the gaps
 between what requests have and what has been computed: running requests first, then waiting ones,
 each in order of (priority, arrival). When pages run out, the last in that order is preempted.
+Where there are tenants, all this holds within each one's lane, and the lanes take turns.
 
 Steps are planned ahead of their results. A page or slot is published or freed only once every
 step that touches it has been confirmed.
@@ -12,6 +13,7 @@ import bisect
 import heapq
 import time
 from collections import deque
+from enum import Enum, auto
 from itertools import count
 
 from headrace.protocol.cache import Capacity
@@ -22,10 +24,19 @@ from headrace.protocol.timing import Steps, Timing
 from headrace.protocol.transfer import Connector
 from headrace.scheduling.budget import Budget
 from headrace.scheduling.cache import Cache, Hit
+from headrace.scheduling.lanes import Lane, Lanes, pages_held
 from headrace.scheduling.places import Places
 from headrace.scheduling.sequence import Sequence
 from headrace.scheduling.speculation.speculator import Speculator
 from headrace.scheduling.transfers import Transfers, Turn
+
+
+class Room(Enum):
+    """What a lane's admissions leave to the lanes behind it."""
+
+    LEFT = auto()
+    NONE = auto()
+    COMING = auto()  # others have made way for it, and their steps in flight have yet to end
 
 
 class Scheduler:
@@ -41,8 +52,7 @@ class Scheduler:
         self._arrivals = count()
 
         self._sequences: dict[int, Sequence] = {}  # the unfinished ones, by request id
-        self._waiting: list[Sequence] = []  # a heap; aborted ones are dropped when they surface
-        self._running: list[Sequence] = []  # sorted
+        self._lanes = Lanes(capacity)
         self._draining: set[Sequence] = set()  # stopped, but steps in flight still use their pages
         self._in_flight: deque[tuple[StepPlan, list[Sequence]]] = deque()
         self._preemptions = self._prefix_queries = self._prefix_hits = 0
@@ -55,7 +65,7 @@ class Scheduler:
 
     @property
     def load(self) -> Load:
-        running = len(self._running)
+        running = self._running
         waiting = len(self._sequences) - running
         counters = self._preemptions, self._prefix_queries, self._prefix_hits
         acceptance = self._speculator.acceptance if self._speculator else None
@@ -68,7 +78,8 @@ class Scheduler:
 
     def add(self, request: Request) -> None:
         sequence = self._sequences[request.id] = Sequence(request, next(self._arrivals))
-        heapq.heappush(self._waiting, sequence)
+        self._lanes.join(sequence)
+        _queue(sequence)
         if self.places:
             self.places.last_arrival = sequence.rank[1]
 
@@ -79,44 +90,21 @@ class Scheduler:
     def plan(self) -> StepPlan | None:
         """The next step, or None if nothing can run until a step in flight is confirmed."""
         plan, rows = StepPlan(), list[Sequence]()
-        budget = Budget(self._capacity)
-        pages_to_spare = True
         for sequence in self._transfers.collect() if self._transfers else ():
-            heapq.heappush(self._waiting, sequence)
-        # In a pipeline each step takes a share of the decoding requests, so every stage has one.
-        stages = self._capacity.stages
-        share = -(-len(self._running) // stages)
+            _queue(sequence)
         if self.places:
             for sequence in self.places.unpark(idle=not (self._running or self._in_flight)):
-                heapq.heappush(self._waiting, sequence)
+                _queue(sequence)
 
-        for index, sequence in enumerate(self._running):  # preemption shortens it from the end
-            # The last token of all is sampled but never computed.
-            gap = min(sequence.length, sequence.final_length - 1) - sequence.planned
-            if not gap or not budget.tokens:
-                continue
-            if stages > 1 and gap == 1:
-                # The first stage hears of a token only once it is confirmed.
-                if not share or sequence.planned == len(sequence.tokens):
-                    continue
-                share -= 1
-            tokens = 1
-            if gap > 1 or sequence.unencoded:
-                # A long prompt leaves a token for each request behind it.
-                behind = len(self._running) - index - 1
-                if not (tokens := budget.fit(sequence, sequence.planned, gap, behind)):
-                    continue
-            if sequence.planned + tokens > sequence.room:
-                pages_to_spare = pages_to_spare and self._grow(sequence, tokens, plan)
-                if not pages_to_spare:
-                    continue
-            self._add_row(sequence, tokens, budget, plan, rows)
-
-        if pages_to_spare:
-            self._admit(budget, plan, rows)
-        # Where the running requests take every token too, an urgent one would never get to ask.
-        if not budget.tokens and not self._free_slots and (first := self._first_waiting()):
-            self._make_way(first)
+        budget, room = Budget(self._capacity, self._running), Room.LEFT
+        for lane, budget.reserved, budget.pace in self._lanes.turns():
+            if not self._advance(lane, budget, plan, rows):
+                room = Room.NONE
+            if room is Room.LEFT and (room := self._admit(lane, budget, plan, rows)) is Room.COMING:
+                break  # whatever was added now would run ahead of the request that it is for
+            # Where the running requests take every token too, an urgent one would never get to ask.
+            if budget.spent and not self._free_slots and (first := self._first_waiting(lane)):
+                self._make_way(first)
 
         if not rows:
             if self._transfers and not self._in_flight:
@@ -124,6 +112,7 @@ class Scheduler:
             return None
         if self._speculator:
             self._speculator.extend(plan, rows)
+        self._lanes.charge(rows, plan.counts)
         plan.vacated, self._vacated = self._vacated, []
         self._in_flight.append((plan, rows))
         self._steps = self._steps.plus(sum(plan.counts))
@@ -157,9 +146,39 @@ class Scheduler:
         return updates
 
     @property
+    def _running(self) -> int:
+        return self._capacity.max_num_seqs - len(self._free_slots) - len(self._draining)
+
+    @property
     def _freeing(self) -> bool:
         """Whether pages may be about to come free."""
         return bool(self._draining or (self._transfers and self._transfers.saves))
+
+    def _advance(self, lane: Lane, budget: Budget, plan: StepPlan, rows: list[Sequence]) -> bool:
+        """Give rows to a lane's running requests. Returns whether there are pages to spare."""
+        pages_to_spare, piped = True, self._capacity.stages > 1
+        for index, sequence in enumerate(lane.running):  # preemption shortens it from the end
+            # The last token of all is sampled but never computed.
+            gap = min(sequence.length, sequence.final_length - 1) - sequence.planned
+            if not gap or not budget.tokens:
+                continue
+            if piped and gap == 1:
+                # The first stage hears of a token only once it is confirmed.
+                if not budget.decoders or sequence.planned == len(sequence.tokens):
+                    continue
+                budget.decoders -= 1
+            tokens = 1
+            if gap > 1 or sequence.unencoded:
+                # A long prompt leaves a token for each request behind it.
+                behind = len(lane.running) - index - 1
+                if not (tokens := budget.fit(sequence, sequence.planned, gap, behind)):
+                    continue
+            if sequence.planned + tokens > sequence.room:
+                pages_to_spare = pages_to_spare and self._grow(sequence, tokens, plan)
+                if not pages_to_spare:
+                    continue
+            self._add_row(sequence, tokens, budget, plan, rows)
+        return pages_to_spare
 
     def _add_row(
         self, sequence: Sequence, tokens: int, budget: Budget, plan: StepPlan, rows: list[Sequence]
@@ -185,67 +204,91 @@ class Scheduler:
 
     def _grow(self, sequence: Sequence, tokens: int, plan: StepPlan) -> bool:
         """Find pages for a running request's next tokens, preempting others if need be."""
+        lane = sequence.lane
         while not self._cache.grow(sequence, sequence.planned + tokens, plan):
+            if self._freeing:
+                return False
+            victim = self._lanes.victim(lane, 0, 1) or lane.running[-1]
             # Under a window, its own steps in flight give pages back.
-            patient = self._cache.windows and sequence.in_flight and self._running[-1] is sequence
-            if self._freeing or patient or self._preempt_last() is sequence:
+            if victim is sequence and self._cache.windows and sequence.in_flight:
+                return False
+            self._preempt(victim, lane)
+            if victim is sequence:
                 return False
         return True
 
-    def _admit(self, budget: Budget, plan: StepPlan, rows: list[Sequence]) -> None:
+    def _admit(self, lane: Lane, budget: Budget, plan: StepPlan, rows: list[Sequence]) -> Room:
         """Start waiting requests in order.
 
         Nobody passes one that does not fit, so none starves. One whose prefix is being computed
         ahead of it stands aside until that is cached, and a slot is kept for it meanwhile.
         """
-        aside: list[Sequence] = []
-        while budget.tokens and (sequence := self._first_waiting()):
+        aside, room = list[Sequence](), Room.LEFT
+        while room is Room.LEFT and not budget.spent and (sequence := self._first_waiting(lane)):
             if aside and len(aside) >= len(self._free_slots):
                 break
             if self.places and self.places.park(sequence):
-                heapq.heappop(self._waiting)
+                heapq.heappop(lane.waiting)
                 continue
             if self._free_slots:
                 hit = self._cache.look_up(sequence)
                 if self._prefix_is_coming(sequence, hit):
-                    aside.append(heapq.heappop(self._waiting))
+                    aside.append(heapq.heappop(lane.waiting))
                     continue
                 if self._transfers:
                     plans = [plan, *(earlier for earlier, _ in self._in_flight)]
                     if (turn := self._transfers.fetch(sequence, hit, plans)) is Turn.WAIT:
                         break
                     if turn is Turn.ASIDE:
-                        heapq.heappop(self._waiting)
+                        heapq.heappop(lane.waiting)
                         continue
                 if not (tokens := self._first_tokens(sequence, hit, budget)):
                     break
                 if self._seat(sequence, hit, plan):
-                    bisect.insort(self._running, heapq.heappop(self._waiting))
+                    bisect.insort(lane.running, heapq.heappop(lane.waiting))
                     self._add_row(sequence, tokens, budget, plan, rows)
                     continue
-            if not self._make_way(sequence):
-                break
+            if self._claim_share(sequence):
+                room = Room.COMING if self._draining else Room.LEFT
+            elif not self._make_way(sequence):
+                room = Room.NONE
         for sequence in aside:
-            heapq.heappush(self._waiting, sequence)
+            _queue(sequence)
+        return room
 
-    def _first_waiting(self) -> Sequence | None:
-        while self._waiting and self._waiting[0].finished:
-            heapq.heappop(self._waiting)
-        if not self._waiting or self._waiting[0] in self._draining:
+    def _first_waiting(self, lane: Lane) -> Sequence | None:
+        while lane.waiting and lane.waiting[0].finished:
+            heapq.heappop(lane.waiting)
+        if not lane.waiting or lane.waiting[0] in self._draining:
             return None
-        return self._waiting[0]
+        return lane.waiting[0]
+
+    def _claim_share(self, sequence: Sequence) -> bool:
+        """Preempt other tenants' requests, all at once, as far as they hold more than is fair."""
+        lane, before = sequence.lane, self._preemptions
+        if not self._lanes.victim(lane, 1, 0):  # which spares the look-up
+            return False
+        pages = self._cache.pages_wanted(sequence, self._cache.look_up(sequence))
+        while victim := self._lanes.victim(lane, 1, pages):
+            seat = self._free_slots or self._draining
+            enough = seat and self._cache.pool.available + pages_held(self._draining) >= pages
+            if enough and (self._freeing or self._preemptions > before):
+                break
+            self._preempt(victim, lane)
+        return self._preemptions > before
 
     def _make_way(self, sequence: Sequence) -> bool:
         """Preempt a request of lower priority, unless room is about to come free anyway."""
-        if self._freeing or not self._running or sequence.rank[0] >= self._running[-1].rank[0]:
+        running = sequence.lane.running
+        if self._freeing or not running or sequence.rank[0] >= running[-1].rank[0]:
             return False
-        self._preempt_last()
+        self._preempt(running[-1], sequence.lane)
         return True
 
     def _prefix_is_coming(self, sequence: Sequence, hit: Hit) -> bool:
         return hit.usable < hit.wanted and any(
             self._cache.is_coming(sequence, hit, other) and other < sequence
-            for other in self._running
+            for other in sequence.lane.running
         )
 
     def _first_tokens(self, sequence: Sequence, hit: Hit, budget: Budget) -> int:
@@ -296,13 +339,14 @@ class Scheduler:
             self._finish(sequence)
         return update
 
-    def _preempt_last(self) -> Sequence:
-        """Send the lowest-ranked running request back to wait. It keeps its tokens."""
-        victim = self._running.pop()
+    def _preempt(self, victim: Sequence, claimant: Lane) -> None:
+        """Send a running request back to wait. It keeps its tokens."""
+        victim.lane.running.remove(victim)
+        if victim.lane is not claimant:
+            victim.yielded_at = len(victim.tokens)
         self._preemptions += 1
-        heapq.heappush(self._waiting, victim)
+        _queue(victim)
         self._vacate(victim)
-        return victim
 
     def _finish(self, sequence: Sequence) -> None:
         sequence.finished = True
@@ -310,8 +354,9 @@ class Scheduler:
         if self._speculator:
             self._speculator.finish(sequence)
         if sequence.slot is not None and sequence not in self._draining:
-            self._running.remove(sequence)
+            sequence.lane.running.remove(sequence)
             self._vacate(sequence)
+        self._lanes.leave(sequence)
 
     def _vacate(self, sequence: Sequence) -> None:
         """Free a stopped request's slot and pages, now or when its last step is confirmed."""
@@ -328,3 +373,7 @@ class Scheduler:
         self._free_slots.append(sequence.slot)
         self._vacated.append(sequence.slot)
         sequence.slot = None
+
+
+def _queue(sequence: Sequence) -> None:
+    heapq.heappush(sequence.lane.waiting, sequence)

@@ -3,10 +3,14 @@
 import time
 from array import array
 from hashlib import sha256
+from typing import TYPE_CHECKING
 
 from headrace.protocol.request import FinishReason, Media, Request, Score
 from headrace.protocol.step import NO_TOKEN
 from headrace.protocol.transfer import Connector, Transfer
+
+if TYPE_CHECKING:
+    from headrace.scheduling.lanes import Lane
 
 
 class Sequence:
@@ -15,6 +19,8 @@ class Sequence:
     `tokens` is what confirmed steps have produced. `length` and `planned` also count the steps in
     flight, so they are upper bounds on what the device holds.
     """
+
+    lane: "Lane"
 
     def __init__(self, request: Request, arrival: int) -> None:
         self.request = request
@@ -27,6 +33,8 @@ class Sequence:
         self.in_flight = 0  # steps launched and not yet confirmed
         self.finished = False
         self.arrived = self.seated = time.monotonic()  # the second, once it first has a slot
+        # Its length when it last made way for another tenant, which it must pass to do so again.
+        self.yielded_at = 0
 
         self.slot: int | None = None
         self.pages: list[list[int]] = []  # by group, from the group's `passed` on
@@ -48,7 +56,9 @@ class Sequence:
         self._keys = [sha256(adapter + request.cache_salt.encode()).digest()]
 
     def __lt__(self, other: "Sequence") -> bool:
-        return self.rank < other.rank
+        if self.request.tenant == other.request.tenant:
+            return self.rank < other.rank
+        return (self.lane.standing, self.rank[1]) < (other.lane.standing, other.rank[1])
 
     @property
     def generated(self) -> int:
