@@ -40,7 +40,7 @@ def app(tmp_path, monkeypatch):
     backend.run = run
     app = FastAPI()
     app.include_router(openai_routes(backend))
-    app.include_router(responses_routes(backend, 0))
+    app.include_router(responses_routes(backend))
     return app
 
 

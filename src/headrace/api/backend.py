@@ -3,10 +3,12 @@
 import asyncio
 import copy
 import time
-from collections.abc import Awaitable, Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import AbstractContextManager, asynccontextmanager
 
-from headrace.api.faults import MODEL_NOT_FOUND
+from headrace.api.faults import MODEL_NOT_FOUND, TimedOut
+from headrace.api.tenancy.tenant import Tenant
+from headrace.api.tenancy.visit import current_visit
 from headrace.errors import EngineError, RequestError
 from headrace.frontend.chat.events import Event
 from headrace.frontend.chat.prepare import PreparedChat, chat_prompt, prepare_chat
@@ -18,7 +20,9 @@ from headrace.frontend.params import SamplingParams
 from headrace.frontend.pooling.job import PoolingJob, Result
 from headrace.frontend.pooling.running import pool
 from headrace.frontend.streams import Streams
+from headrace.frontend.tenancy import owned
 from headrace.protocol.lora import Adapter
+from headrace.protocol.request import Request
 
 Deliver = Callable[[int, RequestOutput], Awaitable[None]]
 """Takes a job's position in its batch, and what is new of that job."""
@@ -39,15 +43,24 @@ class Backend:
         self.adapters: dict[str, Adapter] = {}  # by the name that requests give as their model
         self._adapter: Adapter | None = None
 
+    @property
+    def offered(self) -> list[str]:
+        """The names that the caller may ask for. To a tenant, no others exist."""
+        may_use = current_visit().tenant.may_use
+        names = self.names if any(map(may_use, self.names)) else ()
+        return [*names, *filter(may_use, [*self.adapters])]
+
     def serving(self, model: str | None) -> "Backend":
         """The backend to run a request on. An adapter's answers carry its own name."""
-        if model and (adapter := self.adapters.get(model)):
+        may_use = current_visit().tenant.may_use
+        if model and (adapter := self.adapters.get(model)) and may_use(model):
             view = copy.copy(self)
             view.name, view._adapter = model, adapter
             return view
-        if model and model not in self.names:
-            served = ", ".join(map(repr, [*self.names, *self.adapters]))
-            message = f"There is no model {model!r} here. This server has {served}."
+        if (model and model not in self.names) or not any(map(may_use, self.names)):
+            served = ", ".join(map(repr, self.offered)) or "none for this key"
+            asked = f"model {model!r}" if model else "default model"
+            message = f"There is no {asked} here. This server has {served}."
             raise RequestError(message, "model", MODEL_NOT_FOUND)
         return self
 
@@ -59,9 +72,10 @@ class Backend:
         if failure := self.dispatcher.engine.failure:
             raise EngineError(failure)
 
-    @property
-    def failure_status(self) -> int:
-        """For an `EngineError` over HTTP: whether the engine has stopped, or one request failed."""
+    def status_of(self, error: EngineError) -> int:
+        """Over HTTP: whether time ran out, the engine has stopped, or one request failed."""
+        if isinstance(error, TimedOut):
+            return 504
         return 503 if self.dispatcher.engine.failure else 500
 
     @property
@@ -94,8 +108,15 @@ class Backend:
 
     async def pool(self, job: PoolingJob, arrived: float) -> list[Result]:
         """Run a pooling job, each input of which counts as an answer with no tokens."""
+        tenant = current_visit().tenant
+        if tenant.name:
+            inputs = [each._replace(request=_owned(each.request, tenant)) for each in job.inputs]
+            job = job._replace(inputs=inputs)
+        tenant.count_tokens(prompt=job.token_count)
         with self._observe(Job(None, SamplingParams(), job.requests), arrived) as record:
-            results = await pool(self._streams, job)
+            async with _in_time():
+                results = await pool(self._streams, job)
+            tenant.usage.cached_tokens += sum(each.cached_tokens for each in results)
             tokens = [token for each in job.inputs for token in each.tokens]
             ends = [CompletionOutput(at, finish_reason="stop") for at in range(len(job.inputs))]
             record(RequestOutput("", None, tokens, outputs=ends))
@@ -107,19 +128,45 @@ class Backend:
 
     async def run(self, name: str, jobs: Sequence[Job], arrived: float, deliver: Deliver) -> None:
         """Run jobs side by side. If one fails, or the caller is cancelled, all are aborted."""
+        tenant = current_visit().tenant
 
         async def follow(position: int, job: Job) -> None:
+            if tenant.name:
+                job = job._replace(requests=[_owned(each, tenant) for each in job.requests])
             with (
                 self._streams.open(f"{name}-{position}", job) as stream,
                 self._observe(job, arrived) as record,
             ):
-                async for output in stream:
-                    record(output)
-                    await deliver(position, output)
+                tenant.count_tokens(prompt=len(job.requests[0].prompt))
+                cached = 0
+                try:
+                    async for output in stream:
+                        tenant.count_tokens(0, sum(len(each.token_ids) for each in output.outputs))
+                        cached = output.num_cached_tokens
+                        record(output)
+                        await deliver(position, output)
+                finally:
+                    tenant.count_tokens(completion=stream.unread_tokens)
+                    tenant.usage.cached_tokens += cached
 
         try:
-            async with asyncio.TaskGroup() as group:
+            async with _in_time(), asyncio.TaskGroup() as group:
                 for position, job in enumerate(jobs):
                     group.create_task(follow(position, adapted(job, self._adapter)))
         except* EngineError as failures:
             raise failures.exceptions[0] from None
+
+
+def _owned(request: Request, tenant: Tenant) -> Request:
+    return owned(request, tenant.name, tenant.weight)
+
+
+@asynccontextmanager
+async def _in_time() -> AsyncIterator[None]:
+    visit = current_visit()
+    try:
+        async with asyncio.timeout(visit.seconds_left):
+            yield
+    except TimeoutError:
+        seconds = visit.limits.request_timeout
+        raise TimedOut(f"The request passed the server's request_timeout of {seconds} s.") from None

@@ -4,18 +4,60 @@ import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
-from headrace.errors import RequestError
+from headrace.errors import EngineError, RequestError
 
 LARGEST_BODY_BYTES = 64 * 2**20
 # A message may quote the request, which can be that large.
 LONGEST_MESSAGE = 500
+# Parsing holds the interpreter lock, so these bound how long one body can hold up every stream.
+MOST_BRACKETS = 2**20
+MOST_OBJECTS = 2**16  # in a list of messages, items or tools
 
+BAD_KEY = "invalid_api_key"
+NOT_ADMIN = "admin_key_required"
 MODEL_NOT_FOUND = "model_not_found"
+TOO_SLOW = "body_timeout"
 TOO_LARGE = "request_too_large"
+RATE_LIMITED = "rate_limit_exceeded"
+OVERLOADED = "server_overloaded"
+STATUS_OF_CODE: dict[str | None, int] = {
+    BAD_KEY: 401,
+    NOT_ADMIN: 403,
+    MODEL_NOT_FOUND: 404,
+    TOO_SLOW: 408,
+    TOO_LARGE: 413,
+    RATE_LIMITED: 429,
+    OVERLOADED: 503,
+}
+
+
+class PushedBack(RequestError):
+    """Nothing is wrong with the request, which may come again in `retry_after` seconds."""
+
+    def __init__(self, message: str, code: str, retry_after: int = 1) -> None:
+        super().__init__(message, code=code)
+        self.retry_after = retry_after
+
+
+class TimedOut(EngineError):
+    """The request was ended because it, or its reader, took too long."""
 
 
 def http_status(error: RequestError) -> int:
-    return {MODEL_NOT_FOUND: 404, TOO_LARGE: 413}.get(error.code or "", 400)
+    return STATUS_OF_CODE.get(error.code, 400)
+
+
+def http_headers(error: RequestError) -> dict[str, str]:
+    if isinstance(error, PushedBack):
+        return {"Retry-After": str(error.retry_after)}
+    if error.code == TOO_SLOW:
+        return {"Connection": "close"}
+    return {"WWW-Authenticate": "Bearer"} if error.code == BAD_KEY else {}
+
+
+def check_objects(count: int, param: str) -> None:
+    if count > MOST_OBJECTS:
+        raise RequestError(f"{param} may hold {MOST_OBJECTS} entries, and has {count}.", param)
 
 
 def shortened(message: str) -> str:

@@ -11,7 +11,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive
 
-from headrace.api.faults import LARGEST_BODY_BYTES, TOO_LARGE
+from headrace.api.faults import LARGEST_BODY_BYTES, MOST_BRACKETS, TOO_LARGE, check_objects
 from headrace.api.threads import in_thread
 from headrace.errors import RequestError
 
@@ -43,22 +43,31 @@ async def read_request(
 
 
 async def _read_body(request: Request) -> bytes:
+    too_large = f"The body is larger than {LARGEST_BODY_BYTES // 2**20} MiB."
+    declared = request.headers.get("content-length", "")
+    if declared.isdecimal() and float(declared) > LARGEST_BODY_BYTES:
+        raise RequestError(too_large, code=TOO_LARGE)
     pieces, size = [], 0
     async for piece in request.stream():
         pieces.append(piece)
         if (size := size + len(piece)) > LARGEST_BODY_BYTES:
-            message = f"The body is larger than {LARGEST_BODY_BYTES // 2**20} MiB."
-            raise RequestError(message, code=TOO_LARGE)
+            raise RequestError(too_large, code=TOO_LARGE)
     return b"".join(pieces)
 
 
 def _parse(data: bytes, kind: type[Body]) -> Body:
+    if len(data) > MOST_BRACKETS and data.count(b"{") + data.count(b"[") > MOST_BRACKETS:
+        message = f"The body has more than {MOST_BRACKETS} opening brackets and braces."
+        raise RequestError(message, code=TOO_LARGE)
     try:
         fields = pydantic_core.from_json(data)
     except ValueError as error:
         raise RequestError(f"The body is not valid JSON: {error}.") from None
     if not isinstance(fields, dict):
         raise RequestError("The body must be a JSON object.")
+    for field, value in fields.items():
+        if isinstance(value, list) and value and isinstance(value[0], dict):
+            check_objects(len(value), field)
     try:
         return kind.model_validate({k: v for k, v in fields.items() if v is not None})
     except pydantic.ValidationError as error:

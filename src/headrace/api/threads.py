@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
 from typing import TypeVar
 
 Result = TypeVar("Result")
@@ -14,6 +15,9 @@ _WITH_GRAMMAR = ThreadPoolExecutor(1024, "prepare-grammar")
 
 
 async def in_thread(work: Callable[[], Result], may_compile: bool = False) -> Result:
-    """Work that cannot compile a grammar never queues behind work that may."""
+    """Work that cannot compile a grammar never queues behind work that may.
+
+    The thread has the caller's context, which says whose request it is.
+    """
     threads = _WITH_GRAMMAR if may_compile else _PLAIN
-    return await asyncio.get_running_loop().run_in_executor(threads, work)
+    return await asyncio.get_running_loop().run_in_executor(threads, copy_context().run, work)

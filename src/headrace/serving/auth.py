@@ -1,55 +1,71 @@
-"""The API key. It guards whatever is not named as open, so a new route cannot be forgotten."""
+"""The guard before every route. Only what is named here is open, so none can be forgotten."""
 
-import hashlib
-import hmac
-import os
-from collections.abc import Mapping
+import asyncio
 
 from starlette.responses import Response
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from headrace.api.anthropic import errors as anthropic
-from headrace.api.openai import errors as openai
+from headrace.api.faults import BAD_KEY, NOT_ADMIN, TOO_SLOW, PushedBack
+from headrace.api.refusing import refusal_at
+from headrace.api.tenancy.visit import Visit
+from headrace.errors import RequestError
+from headrace.serving.tenants import Tenants
 
 OPEN_PATHS = frozenset({"/health", "/ready"})
+ADMIN_PATHS = ("/admin/", "/metrics", "/v1/load_lora_adapter", "/v1/unload_lora_adapter")
+NO_KEY = (
+    "The API key is missing or wrong. "
+    "It goes in the header Authorization: Bearer KEY, or in x-api-key."
+)
 
 
-class Key:
-    def __init__(self, key: str) -> None:
-        self._digest = _digest(os.fsencode(key))
+class Guard:
+    """Checks the key, and admits a POST to the queue before any of its body is read."""
 
-    def is_in(self, headers: Mapping[bytes, bytes]) -> bool:
-        scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
-        # Anthropic's clients may send both headers, and have the right key in only one.
-        keys = [headers.get(b"x-api-key", b""), token if scheme.lower() == b"bearer" else b""]
-        return any(hmac.compare_digest(_digest(key), self._digest) for key in keys if key)
-
-
-class RequireKey:
-    def __init__(self, app: ASGIApp, key: str) -> None:
-        self._app, self._key = app, Key(key)
+    def __init__(self, app: ASGIApp, tenants: Tenants) -> None:
+        self._app, self._tenants = app, tenants
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        app = self._app
-        if scope["type"] != "lifespan" and not self._admits(scope):
-            app = refusal(scope["path"])
-        await app(scope, receive, send)
-
-    def _admits(self, scope: Scope) -> bool:
-        return scope["path"] in OPEN_PATHS or self._key.is_in(dict(scope["headers"]))
+        if scope["type"] == "lifespan" or (path := scope["path"]) in OPEN_PATHS:
+            return await self._app(scope, receive, send)
+        for_admins = path.startswith(ADMIN_PATHS)
+        if (visit := self._tenants.visit(dict(scope["headers"]))) is None:
+            return await refusal(path)(scope, receive, send)
+        if for_admins and not visit.tenant.admin:
+            error = RequestError("This route needs an admin key.", code=NOT_ADMIN)
+        else:
+            visit.make_current()
+            if for_admins or scope.get("method") != "POST":
+                return await self._app(scope, receive, send)
+            try:
+                with visit:
+                    return await self._app(scope, _metered(receive, visit, path), send)
+            except PushedBack as pushed_back:
+                error = pushed_back
+        await refusal_at(path, error)(scope, receive, send)
 
 
 def refusal(path: str) -> Response:
-    message = (
-        "The API key is missing or wrong. "
-        "It goes in the header Authorization: Bearer KEY, or in x-api-key."
-    )
-    headers = {"WWW-Authenticate": "Bearer"}
-    if anthropic.is_anthropic_path(path):
-        return anthropic.error_response(401, message, headers)
-    return openai.error_response(401, message, code="invalid_api_key", headers=headers)
+    return refusal_at(path, RequestError(NO_KEY, code=BAD_KEY))
 
 
-def _digest(key: bytes) -> bytes:
-    """Digests are of one length, so the time a comparison takes does not tell even the key's."""
-    return hashlib.sha256(key).digest()
+def _metered(receive: Receive, visit: Visit, path: str) -> Receive:
+    """A body that stalls, or that there is no room for, raises in the route that reads it."""
+    limits, size, ended = visit.limits, 0, False
+    room = limits.audio_bytes if path.startswith("/v1/audio/") else limits.body_bytes
+
+    async def metered() -> Message:
+        nonlocal size, ended
+        if ended:
+            return await receive()
+        try:
+            async with asyncio.timeout(limits.client_timeout):
+                message = await receive()
+        except TimeoutError:
+            problem = f"No more of the body came for {limits.client_timeout:g} s."
+            raise RequestError(problem, code=TOO_SLOW) from None
+        size, ended = size + len(message.get("body", b"")), not message.get("more_body")
+        visit.hold(room, size)
+        return message
+
+    return metered

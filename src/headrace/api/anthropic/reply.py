@@ -54,7 +54,7 @@ class MessageReply(Response):
         try:
             await self._backend.run_chat(self._id, self._chat, self._arrived, gather)
         except EngineError as error:
-            response = error_response(self._backend.failure_status, str(error))
+            response = error_response(self._backend.status_of(error), str(error))
         else:
             assert answer.finish
             content = [whole_block(part, self._hide_thinking) for part in answer.parts]

@@ -7,11 +7,11 @@ from typing import TypeVar
 from fastapi import APIRouter, Request, Response
 
 from headrace.api.anthropic.conversation import UNPROCESSED
-from headrace.api.anthropic.errors import PREFIX, error_response
+from headrace.api.anthropic.errors import PREFIX, error_response, refusal
 from headrace.api.anthropic.reply import MessageReply
 from headrace.api.anthropic.request import CountRequest, MessageRequest
 from headrace.api.backend import Backend
-from headrace.api.faults import http_status, wire_names
+from headrace.api.faults import wire_names
 from headrace.api.http import json_response, read_request
 from headrace.errors import EngineError, RequestError
 from headrace.frontend.chat.prepare import PreparedChat
@@ -41,8 +41,9 @@ def anthropic_routes(backend: Backend) -> APIRouter:
         try:
             return await read_request(request, kind, checked, backend.takes_images)
         except RequestError as error:
-            message = f"{UNPROCESSED} image. {error}" if error.code == BAD_IMAGE else str(error)
-            return error_response(http_status(error), message)
+            if error.code == BAD_IMAGE:
+                return error_response(400, f"{UNPROCESSED} image. {error}")
+            return refusal(error)
         except EngineError as error:
             return error_response(503, str(error))
 

@@ -5,6 +5,7 @@ Their classes exist only at run time, so what is read is `Any` and what is writt
 
 from typing import Any
 
+from headrace.api.faults import check_objects
 from headrace.errors import RequestError
 from headrace.frontend.chat.request import ChatRequest
 from headrace.frontend.gate import Job
@@ -30,6 +31,7 @@ def _given(message: Any) -> Fields:
 
 
 def read_chat(message: Any) -> ChatRequest:
+    check_objects(len(message.messages), "messages")
     turns = [{"role": turn.role, "content": turn.content} for turn in message.messages]
     return ChatRequest(messages=turns, params=SamplingParams())
 

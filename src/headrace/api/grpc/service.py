@@ -4,6 +4,7 @@ import asyncio
 import time
 import uuid
 from collections.abc import Awaitable, Callable
+from contextlib import nullcontext
 from typing import Any
 
 import grpc
@@ -12,10 +13,19 @@ from google.protobuf.message_factory import GetMessageClass
 
 from headrace import __version__
 from headrace.api.backend import Backend
-from headrace.api.faults import MODEL_NOT_FOUND, shortened, wire_names
+from headrace.api.faults import (
+    MODEL_NOT_FOUND,
+    OVERLOADED,
+    RATE_LIMITED,
+    PushedBack,
+    TimedOut,
+    shortened,
+    wire_names,
+)
 from headrace.api.grpc.messages import Fields, ResponseWriter, read_chat, read_embed, read_params
 from headrace.api.grpc.schema import inference_service
 from headrace.api.pooling import check_inputs
+from headrace.api.tenancy.visit import current_visit
 from headrace.api.threads import in_thread
 from headrace.errors import EngineError, RequestError
 from headrace.frontend.chat.prepare import chat_prompt
@@ -30,6 +40,8 @@ ID_IN_USE = "request_id_in_use"
 STATUS_OF_CODE: dict[str | None, grpc.StatusCode] = {
     MODEL_NOT_FOUND: grpc.StatusCode.NOT_FOUND,
     ID_IN_USE: grpc.StatusCode.ALREADY_EXISTS,
+    RATE_LIMITED: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    OVERLOADED: grpc.StatusCode.UNAVAILABLE,
 }
 
 
@@ -56,23 +68,33 @@ class Inference:
     def _bind(self, declared: Any, method: Method) -> Any:
         request_class = GetMessageClass(declared.input_type)
         response_class = GetMessageClass(declared.output_type)
+        is_work = declared.name not in ("Abort", "GetModelInfo")
 
         async def call(data: bytes, context: Any) -> Fields | None:
+            visit, trailers = current_visit(), []
             try:
-                request = request_class.FromString(data)
-                self._backend.check_model(getattr(request, "model", None))
-                return await method(request, context)
+                with visit if is_work else nullcontext():
+                    visit.hold(visit.limits.body_bytes, len(data))
+                    request = request_class.FromString(data)
+                    if (model := getattr(request, "model", None)) or is_work:
+                        self._backend.check_model(model)
+                    return await method(request, context)
             except DecodeError:
                 status = grpc.StatusCode.INVALID_ARGUMENT
                 message = f"The request is not a {declared.input_type.full_name}."
             except RequestError as error:
                 status = STATUS_OF_CODE.get(error.code, grpc.StatusCode.INVALID_ARGUMENT)
                 message = str(error)
+                if isinstance(error, PushedBack):  # the second is what gRPC's own retries read
+                    trailers.append(("retry-after", str(error.retry_after)))
+                    trailers.append(("grpc-retry-pushback-ms", str(1000 * error.retry_after)))
+            except TimedOut as error:
+                status, message = grpc.StatusCode.DEADLINE_EXCEEDED, str(error)
             except EngineError as error:
                 stopped = self._backend.dispatcher.engine.failure
                 status = grpc.StatusCode.UNAVAILABLE if stopped else grpc.StatusCode.INTERNAL
                 message = str(error)
-            return await context.abort(status, shortened(message))
+            return await context.abort(status, shortened(message), tuple(trailers))
 
         def serialize(fields: Fields) -> bytes:
             return response_class(**fields).SerializeToString()
@@ -88,6 +110,7 @@ class Inference:
         backend = self._backend.serving(request.model)
         may_compile = request.sampling_params.HasField("structured_outputs")
         job = await in_thread(lambda: self._check(request), may_compile)
+        (visit := current_visit()).expect(len(job.requests))
         name, writer = _run_name(request.request_id or uuid.uuid4().hex), ResponseWriter(job)
         if name in self._running:
             message = f"A request with the request_id {request.request_id!r} is running."
@@ -95,7 +118,10 @@ class Inference:
 
         async def deliver(position: int, output: RequestOutput) -> None:
             try:
-                await context.write(writer.write(output))
+                async with asyncio.timeout(visit.limits.client_timeout):
+                    await context.write(writer.write(output))
+            except TimeoutError:
+                raise TimedOut("The client stopped reading its answer.") from None
             except (grpc.aio.InternalError, asyncio.InvalidStateError):
                 self._backend.abort(name)  # the client left in mid-write, which is no fault
 
@@ -126,6 +152,7 @@ class Inference:
         gate = self._backend.dispatcher.pooling
         with wire_names({"input": "inputs"}):
             job = await in_thread(lambda: check_inputs(gate, "embed", *read_embed(request)))
+        current_visit().expect(len(job.inputs))
         results = await self._backend.pool(job, arrived)
         vectors = await in_thread(lambda: [{"values": each.data.tolist()} for each in results])
         cached = sum(each.cached_tokens for each in results)
@@ -149,7 +176,7 @@ class Inference:
     async def _model_info(self, request: Any, context: Any) -> Fields:
         dispatcher = self._backend.dispatcher
         return {
-            "names": [*self._backend.names, *self._backend.adapters],
+            "names": self._backend.offered,
             "max_model_len": dispatcher.capacity.max_model_len,
             "vocab_size": dispatcher.vocab_size,
             "has_tokenizer": dispatcher.tokenizer is not None,
@@ -158,5 +185,5 @@ class Inference:
 
 
 def _run_name(request_id: str) -> str:
-    """Keeps Abort away from the requests of the other APIs."""
-    return f"grpc-{request_id}"
+    """Keeps Abort away from the requests of the other APIs, and of other tenants."""
+    return f"grpc-{current_visit().tenant.name}/{request_id}"

@@ -5,7 +5,7 @@ from typing import Any
 
 from starlette.responses import Response
 
-from headrace.api.faults import http_status, shortened
+from headrace.api.faults import http_headers, http_status, shortened
 from headrace.api.http import json_response
 from headrace.errors import RequestError
 
@@ -14,6 +14,7 @@ def error_body(
     status: int, message: str, param: str | None = None, code: str | None = None
 ) -> dict[str, Any]:
     kind = "server_error" if status >= 500 else "invalid_request_error"
+    kind = "rate_limit_error" if status == 429 else kind
     return {"error": {"message": shortened(message), "type": kind, "param": param, "code": code}}
 
 
@@ -34,4 +35,6 @@ def unsupported(param: str, part: str | None = None) -> RequestError:
 
 
 def refusal(error: RequestError) -> Response:
-    return error_response(http_status(error), str(error), error.param, error.code)
+    return error_response(
+        http_status(error), str(error), error.param, error.code, http_headers(error)
+    )

@@ -22,6 +22,7 @@ from headrace.api.openai.pooling_requests import (
     RerankRequest,
     ScoreRequest,
 )
+from headrace.api.tenancy.visit import current_visit
 from headrace.api.threads import in_thread
 from headrace.errors import EngineError, RequestError
 from headrace.frontend.pooling.job import Floats, Result
@@ -97,6 +98,7 @@ class PoolingReply(Response, Generic[Asked]):
         super().__init__()
         self._backend, self._request, self._write, self._arrived = backend, request, write, arrived
         self._job = request.job(backend)
+        current_visit().expect(len(self._job.inputs))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await while_connected(receive, self._answer(scope, receive, send))
@@ -105,7 +107,7 @@ class PoolingReply(Response, Generic[Asked]):
         try:
             results = await self._backend.pool(self._job, self._arrived)
         except EngineError as error:
-            response = error_response(self._backend.failure_status, str(error))
+            response = error_response(self._backend.status_of(error), str(error))
         else:
             few = sum(result.data.size for result in results) <= FEW_NUMBERS
             response = (

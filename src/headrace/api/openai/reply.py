@@ -16,6 +16,7 @@ from headrace.api.openai.errors import error_body, error_response
 from headrace.api.openai.logprobs import prompt_logprobs
 from headrace.api.openai.request import GenerationRequest
 from headrace.api.pings import pinging
+from headrace.api.tenancy.visit import current_visit
 from headrace.errors import EngineError
 from headrace.frontend.gate import Job
 from headrace.frontend.outputs import CompletionOutput, RequestOutput, fold
@@ -42,6 +43,7 @@ class Reply(Response, ABC, Generic[Asked]):
             "model": backend.name,
         }
         self._jobs = self.make_jobs()
+        current_visit().expect(sum(len(job.requests) for job in self._jobs))
         self._latest: dict[int, RequestOutput] = {}  # by the prompt's position in the batch
         self._unsent: dict[int, CompletionOutput] = {}  # by choice
         self._begun: set[int] = set()
@@ -85,7 +87,7 @@ class Reply(Response, ABC, Generic[Asked]):
         try:
             await self.backend.run(self._head["id"], self._jobs, self._arrived, self.gather)
         except EngineError as error:
-            response = error_response(self.backend.failure_status, str(error))
+            response = error_response(self.backend.status_of(error), str(error))
         else:
             response = json_response(self._take(sorted(self._unsent)) | {"usage": self.usage()})
         await response(scope, receive, send)

@@ -50,9 +50,7 @@ def openai_routes(backend: Backend) -> APIRouter:
 
     @router.get("/models")
     async def models() -> Response:
-        return json_response(
-            {"object": "list", "data": list(map(card, [*backend.names, *backend.adapters]))}
-        )
+        return json_response({"object": "list", "data": list(map(card, backend.offered))})
 
     @router.get("/models/{id:path}")  # names on the Hub hold a slash
     async def model(id: str) -> Response:

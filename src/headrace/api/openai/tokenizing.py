@@ -98,6 +98,7 @@ def tokenizer_routes(backend: Backend) -> APIRouter:
     @router.get("/tokenizer_info")
     async def tokenizer_info() -> Response:
         try:
+            backend.check_model(next(iter(backend.offered), None))
             tokenizer = dispatcher.gate.tokenizer_for("tokenizer_info")
         except RequestError as error:
             return refusal(error)

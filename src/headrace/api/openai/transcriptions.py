@@ -62,7 +62,7 @@ def transcription_routes(backend: Backend, config: ServerConfig) -> APIRouter:
 
 def _failure(backend: Backend, error: RequestError | EngineError) -> Response:
     if isinstance(error, EngineError):
-        return error_response(backend.failure_status, str(error))
+        return error_response(backend.status_of(error), str(error))
     return refusal(error)
 
 

@@ -5,6 +5,7 @@ import base64
 import binascii
 import os
 import stat
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
@@ -16,6 +17,9 @@ MOST_BYTES = 32 * 2**20
 MOST_REDIRECTS = 5
 FETCH_SECONDS = 10
 REDIRECTS = (301, 302, 303, 307, 308)
+MOST_DOWNLOADS = 32  # at once, for all requests and models; the others wait their turn
+
+_downloads = threading.Semaphore(MOST_DOWNLOADS)
 
 
 class BadImage(Exception):
@@ -46,7 +50,8 @@ class Sources:
         if scheme == "file":
             return self._read_file(url)
         if scheme in ("http", "https"):
-            with ThreadPoolExecutor(1) as thread:  # the caller's may have a loop, as in a notebook
+            # The caller's thread may have a loop, as in a notebook.
+            with _downloads, ThreadPoolExecutor(1) as thread:
                 return thread.submit(asyncio.run, self._download(url)).result()
         raise BadImage("must be given as a data:, http:, https: or file: URL")
 

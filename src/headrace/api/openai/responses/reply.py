@@ -86,7 +86,7 @@ class ResponsesReply(Response):
         try:
             await self._run(gather)
         except EngineError as error:
-            response = error_response(self._backend.failure_status, str(error))
+            response = error_response(self._backend.status_of(error), str(error))
         else:
             response = json_response(self._response)
         await response(scope, receive, send)

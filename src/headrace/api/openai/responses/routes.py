@@ -10,11 +10,12 @@ from headrace.api.openai.errors import error_response, refusal
 from headrace.api.openai.responses.reply import ResponsesReply
 from headrace.api.openai.responses.request import ResponsesRequest
 from headrace.api.openai.responses.store import WHY_ABSENT, Store
+from headrace.api.tenancy.visit import current_visit
 from headrace.errors import EngineError, RequestError
 
 
-def responses_routes(backend: Backend, store_bytes: int) -> APIRouter:
-    router, store = APIRouter(prefix="/v1/responses"), Store(store_bytes)
+def responses_routes(backend: Backend) -> APIRouter:
+    router = APIRouter(prefix="/v1/responses")
 
     @router.post("")
     async def create_response(request: Request) -> Response:
@@ -23,7 +24,7 @@ def responses_routes(backend: Backend, store_bytes: int) -> APIRouter:
             return await read_request(
                 request,
                 ResponsesRequest,
-                lambda body: ResponsesReply(backend, store, body, arrived),
+                lambda body: ResponsesReply(backend, _store(), body, arrived),
                 backend.takes_images,
             )
         except RequestError as error:
@@ -36,17 +37,21 @@ def responses_routes(backend: Backend, store_bytes: int) -> APIRouter:
         if request.query_params.get("stream", "false").lower() != "false":
             message = "stream is not supported for a stored response. Leave it out."
             return error_response(400, message, "stream", "unsupported_parameter")
-        if (stored := store.get(response_id)) is None:
+        if (stored := _store().get(response_id)) is None:
             return _absent(response_id)
         return Response(stored.response, media_type="application/json")
 
     @router.delete("/{response_id}")
     async def delete_response(response_id: str) -> Response:
-        if not store.delete(response_id):
+        if not _store().delete(response_id):
             return _absent(response_id)
         return json_response({"id": response_id, "object": "response", "deleted": True})
 
     return router
+
+
+def _store() -> Store:
+    return current_visit().tenant.responses
 
 
 def _absent(response_id: str) -> Response:
