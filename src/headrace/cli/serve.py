@@ -13,9 +13,12 @@ import tyro
 
 from headrace.cli.flags import checked, parse
 from headrace.config.engine import EngineConfig
+from headrace.config.keys import read_tenants
 from headrace.config.server import ServerConfig
+from headrace.serving.cors import cors_options
 from headrace.serving.listener import listen, reserve_for_grpc
 from headrace.serving.monitoring.otlp import find_exporter
+from headrace.serving.tls import check_tls
 
 NAMES_FLAG = "--served-model-name"
 
@@ -52,6 +55,9 @@ def run(arguments: Sequence[str]) -> None:
     server, engine = checked(ServerConfig, flags.server), checked(EngineConfig, flags.engine)
     if server.otlp_traces_endpoint:
         find_exporter(server.otlp_traces_endpoint)  # or its fault would wait for the model
+    keys = read_tenants(server.keys_file, server.api_key)
+    check_tls(server)
+    cors_options(server)  # a fault in any of these is better found before the model loads
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # unwinds a load that is under way
     with (
         suppress(KeyboardInterrupt),
@@ -70,5 +76,6 @@ def run(arguments: Sequence[str]) -> None:
         with closing(Streams(Dispatcher(engine, SERVER_RESTARTS))) as streams:
             importing.join()
             from headrace.serving.server import Server
+            from headrace.serving.tenants import Tenants
 
-            Server(server, streams).run_on(listener, grpc_port)
+            Server(server, streams, Tenants(server, keys)).run_on(listener, grpc_port)

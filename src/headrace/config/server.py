@@ -20,6 +20,34 @@ class ServerConfig:
     """Serve gRPC too, on this port. 0 takes a free one. It needs the grpc extra."""
     api_key: Text | None = field(default=None, repr=False)
     """The bearer token that all routes but /health and /ready ask for. Default: none is needed."""
+    keys_file: Text | None = None
+    """A YAML file of tenants, with their keys, models and quotas."""
+    ssl_certfile: Text | None = None
+    """A PEM certificate chain, with which HTTP and gRPC are served over TLS."""
+    ssl_keyfile: Text | None = None
+    """Its private key, unless that is in the same file."""
+    ssl_ca_certs: Text | None = None
+    """The authorities that sign clients' certificates."""
+    ssl_cert_reqs: Annotated[int, Meta(ge=0, le=2)] = 0
+    """Whether a client shows a certificate: 0 for no, 1 if it has one, 2 always."""
+    allowed_origins: tuple[Text, ...] = ()
+    """The origins whose web pages may call the server, or * for all."""
+    allowed_methods: tuple[Text, ...] = ("*",)
+    """The methods that those pages may use."""
+    allowed_headers: tuple[Text, ...] = ("*",)
+    """The headers that those pages may send."""
+    allow_credentials: bool = False
+    """Those pages may send cookies."""
+    max_num_queued_reqs: Annotated[int, Meta(ge=1)] = 2**16
+    """The most answers that wait or run. Further requests get a 503."""
+    max_queued_body_bytes: Annotated[int, Meta(ge=1)] = 2**31
+    """The same for the size of all open requests' bodies."""
+    max_queued_audio_bytes: Annotated[int, Meta(ge=1)] = 2**34
+    """The same for the size of all uploaded recordings."""
+    request_timeout: Annotated[float, Meta(gt=0, le=2**31)] | None = None
+    """Seconds from a request's arrival, after which it is ended. Default: never."""
+    client_timeout: Annotated[float, Meta(gt=0, le=2**31)] = 300
+    """Seconds for which a client may stall in sending its request, or in reading its answer."""
     shutdown_timeout: Annotated[float, Meta(ge=0, le=2**31)] = 25
     """Seconds that open requests have to finish after SIGTERM."""
     enable_log_requests: bool = False

@@ -35,6 +35,10 @@ class Generation:
     def readable(self) -> bool:
         return bool(self._unread) or self.error is not None
 
+    @property
+    def unread_tokens(self) -> int:
+        return sum(len(delta.token_ids) for delta in self._unread.values())
+
     def take(self) -> RequestOutput:
         """What is new since the last call."""
         deltas = [self._unread.pop(index) for index in sorted(self._unread)]

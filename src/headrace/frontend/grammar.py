@@ -25,6 +25,7 @@ PARAM, SETTING = "structured_outputs", "structured_outputs_config"
 NO_TEXT = "no text matches it"
 GBNF = re.compile(r"^[ \t]*root\s*::=", re.MULTILINE)
 
+MOST_CHARACTERS = 2**22
 MOST_SECONDS = 20
 NO_VERDICT = f"it is nested too deeply, or takes over {MOST_SECONDS} s to compile"
 MOST_TRIALS = {"guidance": 16, "xgrammar": 4}  # processes, which for xgrammar each hold torch
@@ -138,9 +139,11 @@ def _form(params: StructuredOutputsParams, backend: str) -> Form:
         raise _refusal(f"it is GBNF, which needs {SETTING}.backend to be xgrammar")
     try:
         text = value if isinstance(value, str) else json.dumps(value, allow_nan=False)
-        return Form(kind, text, backend)
     except (TypeError, ValueError, RecursionError) as error:
         raise _refusal(str(error)) from None
+    if len(text) > MOST_CHARACTERS:
+        raise _refusal(f"it has {len(text)} characters, and may have {MOST_CHARACTERS}")
+    return Form(kind, text, backend)
 
 
 def _refusal(fault: str) -> RequestError:

@@ -25,6 +25,10 @@ class Stream:
         self._news = asyncio.Event()
         generation.notify = self._news.set
 
+    @property
+    def unread_tokens(self) -> int:
+        return self._generation.unread_tokens
+
     def __aiter__(self) -> AsyncIterator[RequestOutput]:
         return self
 

@@ -13,6 +13,9 @@ from headrace.errors import StartupError
 
 logger = logging.getLogger(__name__)
 
+# The Hub's client reads this as it is imported, here and in the processes that are started later.
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+
 METADATA = [
     "config.json",
     "generation_config.json",

@@ -78,13 +78,15 @@ class Request(Struct, frozen=True, omit_defaults=True):
     stop_token_ids: frozenset[int] = frozenset()
     logprobs: int | None = None  # how many alternatives to report beside each token
     prompt_logprobs: int | None = None
-    priority: int = 0  # lower runs first
+    priority: int = 0  # lower runs first, among its tenant's requests
     cache_salt: str = ""  # requests share cached prefixes only within one salt
     constraint: Constraint | None = None
     media: tuple[Media, ...] = ()  # in the prompt's order
     pooling: Pooling | None = None
     adapter: Adapter | None = None
     answered: tuple[int, ...] = ()  # by an engine that has died; they count towards `max_tokens`
+    tenant: str = ""
+    weight: int = 1  # of its tenant's share of the engine
 
 
 class Score(Struct, array_like=True, gc=False):

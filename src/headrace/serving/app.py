@@ -7,6 +7,7 @@ from functools import cache
 from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 
 from headrace.api.anthropic import errors as anthropic
@@ -22,15 +23,18 @@ from headrace.api.openai.tokenizing import tokenizer_routes
 from headrace.api.openai.transcriptions import transcription_routes
 from headrace.config.server import ServerConfig
 from headrace.frontend.streams import Streams
-from headrace.serving.auth import RequireKey
+from headrace.serving.auth import Guard
+from headrace.serving.cors import cors_options
 from headrace.serving.monitoring.identity import Identify
 from headrace.serving.monitoring.monitor import Monitor
 from headrace.serving.openapi import openapi_document
 from headrace.serving.page import AskForKey, page_routes
 from headrace.serving.probes import Probes
+from headrace.serving.tenants import Tenants
 
 
-def build_app(config: ServerConfig, streams: Streams) -> FastAPI:
+def build_app(config: ServerConfig, streams: Streams, tenants: Tenants | None = None) -> FastAPI:
+    tenants = tenants or Tenants(config)
     dispatcher = streams.dispatcher
     names = config.served_model_name or (dispatcher.config.model,)
     monitor = Monitor(config)
@@ -48,7 +52,7 @@ def build_app(config: ServerConfig, streams: Streams) -> FastAPI:
     metrics.adapters = backend.adapters
     app.include_router(page_routes())
     app.include_router(openai_routes(backend))
-    app.include_router(responses_routes(backend, config.responses_store_bytes))
+    app.include_router(responses_routes(backend))
     app.include_router(anthropic_routes(backend))
     app.include_router(tokenizer_routes(backend))
     app.include_router(pooling_routes(backend))
@@ -58,9 +62,12 @@ def build_app(config: ServerConfig, streams: Streams) -> FastAPI:
     load_modules(backend, config.lora_modules)
     if config.allowed_lora_path:
         app.include_router(lora_routes(backend, config.allowed_lora_path))
-    if config.api_key:
-        app.add_middleware(RequireKey, key=config.api_key)
+    app.include_router(tenants.routes())
+    app.add_middleware(Guard, tenants=tenants)
+    if tenants.keyed:
         app.add_middleware(AskForKey)
+    if cors := cors_options(config):  # outside the guard: a preflight carries no key
+        app.add_middleware(CORSMiddleware, **cors)
     app.add_middleware(Identify, answered=monitor.answered)  # the last one added is the outermost
 
     @app.get("/metrics")
@@ -68,7 +75,7 @@ def build_app(config: ServerConfig, streams: Streams) -> FastAPI:
         return Response(monitor.scrape(), media_type=CONTENT_TYPE_LATEST)
 
     # Written when it is first asked for, so that it costs the start nothing.
-    document = cache(lambda: openapi_document(app, keyed=bool(config.api_key)))
+    document = cache(lambda: openapi_document(app, keyed=tenants.keyed))
 
     @app.get("/openapi.json")
     async def openapi() -> Response:

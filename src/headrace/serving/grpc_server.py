@@ -14,10 +14,10 @@ from headrace.api.faults import LARGEST_BODY_BYTES
 from headrace.api.grpc.schema import inference_service
 from headrace.api.grpc.service import Inference
 from headrace.errors import StartupError
-from headrace.serving.auth import Key
 from headrace.serving.listener import address_of
 from headrace.serving.monitoring.grpc_identity import IdentifyCall
 from headrace.serving.probes import DRAINING, Probes
+from headrace.serving.tenants import Tenants
 
 logger = logging.getLogger(__name__)
 
@@ -30,8 +30,8 @@ OPTIONS = [
 class GrpcServer:
     """Make it on the loop that is to run it."""
 
-    def __init__(self, backend: Backend, key: str | None, probes: Probes) -> None:
-        guards = [IdentifyCall(), *([RequireKey(key)] if key else []), Draining(probes)]
+    def __init__(self, backend: Backend, tenants: Tenants, probes: Probes) -> None:
+        guards = [IdentifyCall(), RequireKey(tenants), Draining(probes)]
         self._probes = probes
         self._serving: bool | None = None
         handlers = [Inference(backend).handler()]
@@ -41,12 +41,15 @@ class GrpcServer:
         services = [self._name, health.SERVICE_NAME, reflection.SERVICE_NAME]
         reflection.enable_server_reflection(services, self._server)
 
-    async def start(self, reserved: socket.socket) -> None:
+    async def start(self, reserved: socket.socket, credentials: Any = None) -> None:
         """gRPC cannot adopt a socket, so the one that has kept its port gives way here."""
         address = address_of(reserved)
         reserved.close()
         try:
-            self._server.add_insecure_port(address)
+            if credentials:
+                self._server.add_secure_port(address, credentials)
+            else:
+                self._server.add_insecure_port(address)
         except RuntimeError:
             raise StartupError(f"Cannot listen on {address}. Give another --grpc-port.") from None
         await self.follow_readiness()
@@ -68,8 +71,8 @@ class GrpcServer:
 class RequireKey(grpc.aio.ServerInterceptor):  # type: ignore[misc]
     """Guards every service but health, so a new one cannot be forgotten."""
 
-    def __init__(self, key: str) -> None:
-        self._key = Key(key)
+    def __init__(self, tenants: Tenants) -> None:
+        self._tenants = tenants
 
     async def intercept_service(
         self, continuation: Callable[[Any], Awaitable[Any]], call: Any
@@ -79,7 +82,9 @@ class RequireKey(grpc.aio.ServerInterceptor):  # type: ignore[misc]
             for name, value in call.invocation_metadata
             if isinstance(value, str)
         }
-        if call.method.startswith(f"/{health.SERVICE_NAME}/") or self._key.is_in(headers):
+        if visit := self._tenants.visit(headers):
+            visit.make_current()  # this task goes on to handle the call
+        if visit or call.method.startswith(f"/{health.SERVICE_NAME}/"):
             return await continuation(call)
         return grpc.stream_stream_rpc_method_handler(_refuse)  # which fits a call of any kind
 

@@ -16,8 +16,12 @@ from headrace.config.server import ServerConfig
 from headrace.errors import EngineError
 from headrace.frontend.streams import Streams
 from headrace.serving.app import build_app
+from headrace.serving.connection import impatient
+from headrace.serving.discretion import withhold_messages
 from headrace.serving.listener import BACKLOG, address_of
 from headrace.serving.probes import Door
+from headrace.serving.tenants import Tenants
+from headrace.serving.tls import grpc_credentials, uvicorn_options
 
 if TYPE_CHECKING:
     from headrace.serving.grpc_server import GrpcServer
@@ -30,15 +34,15 @@ SHUTDOWN_SECONDS = 3
 
 
 class Server(uvicorn.Server):
-    def __init__(self, config: ServerConfig, streams: Streams) -> None:
-        app = build_app(config, streams)
+    def __init__(self, config: ServerConfig, streams: Streams, tenants: Tenants) -> None:
+        app = build_app(config, streams, tenants)
         self._probes = app.state.probes
         self._door = Door(app, self._probes)
         super().__init__(
             uvicorn.Config(
                 self._door,
                 loop="uvloop",
-                http="httptools",
+                http=impatient(config.client_timeout),
                 ws="none",
                 log_level="warning",
                 access_log=False,
@@ -47,18 +51,22 @@ class Server(uvicorn.Server):
                 backlog=BACKLOG,
                 timeout_keep_alive=KEEP_ALIVE_SECONDS,
                 timeout_graceful_shutdown=SHUTDOWN_SECONDS,
+                **uvicorn_options(config),
             )
         )
-        self._streams, self._backend, self._key = streams, app.state.backend, config.api_key
+        self._streams, self._backend = streams, app.state.backend
+        self._tenants, self._settings = tenants, config
         self._grpc: GrpcServer | None = None
         self._failure: str | None = None
         self._patience, self._deadline = config.shutdown_timeout, 0.0
 
     def run_on(self, listener: socket.socket, grpc_port: socket.socket | None = None) -> None:
         """Returns after SIGINT or SIGTERM, and raises `EngineError` if no engine is left."""
-        url, self._grpc_port = f"http://{address_of(listener)}", grpc_port
-        if not self._key and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
+        scheme = "https" if self._settings.ssl_certfile else "http"
+        url, self._grpc_port = f"{scheme}://{address_of(listener)}", grpc_port
+        if not (self._tenants.keyed or ipaddress.ip_address(listener.getsockname()[0]).is_loopback):
             logger.warning("Anyone who can reach %s may use it. --api-key would guard it.", url)
+        withhold_messages()
         gc.freeze()  # or each full collection would walk every module while the streams wait
         logger.info("Serving on %s", url)
         self.run([listener])
@@ -69,8 +77,8 @@ class Server(uvicorn.Server):
         if self._grpc_port:
             from headrace.serving.grpc_server import GrpcServer
 
-            self._grpc = GrpcServer(self._backend, self._key, self._probes)
-            await self._grpc.start(self._grpc_port)
+            self._grpc = GrpcServer(self._backend, self._tenants, self._probes)
+            await self._grpc.start(self._grpc_port, grpc_credentials(self._settings))
         await super().startup(sockets)
 
     async def on_tick(self, counter: int) -> bool:

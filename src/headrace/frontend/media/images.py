@@ -14,6 +14,7 @@ from headrace.errors import RequestError, StartupError
 from headrace.frontend.media.parts import STAND_IN, Given, as_parts
 from headrace.frontend.media.sources import BadImage, Sources
 from headrace.frontend.template import Message
+from headrace.frontend.tenancy import tenant_name
 from headrace.frontend.tokenizer import Tokenizer
 from headrace.models.files import read_model_config
 from headrace.models.vision.families import FAMILIES, family_name
@@ -35,6 +36,8 @@ DEFAULT_LIMIT = 100
 CACHE_BYTES = 256 * 2**20  # of processed files: a conversation sends all of its own every turn
 DECODERS = 4  # at once. Each may hold several copies of the largest image
 
+Key = tuple[str, bytes, bool]
+
 
 class Placed(NamedTuple):
     """A prompt's tokens with its images laid out in them."""
@@ -49,7 +52,7 @@ class Images:
     def __init__(self, config: EngineConfig, folder: Path, tokenizer: Tokenizer | None) -> None:
         self._limit, self._sources = _read_limit(config), Sources(config)
         self._decoders = threading.Semaphore(DECODERS)
-        self._cache, self._lock = OrderedDict[tuple[bytes, bool], Processed](), threading.Lock()
+        self._cache, self._lock = OrderedDict[Key, Processed](), threading.Lock()
         self._cached_bytes = 0
         self.is_vision_model = family_name(read_model_config(folder, {})) in FAMILIES
         self.refusal: str | None = None
@@ -189,7 +192,8 @@ class Images:
         if isinstance(source, str):
             source = self._sources.read(source)
         if isinstance(source, bytes):
-            key = hashlib.sha256(source).digest(), given.low_detail
+            # A hit shows in the time to the first token, so each tenant has its own.
+            key = tenant_name.get(), hashlib.sha256(source).digest(), given.low_detail
             with self._lock:
                 if key in self._cache:
                     self._cache.move_to_end(key)
@@ -203,7 +207,7 @@ class Images:
             self._remember(key, processed)
         return processed
 
-    def _remember(self, key: tuple[bytes, bool], processed: Processed) -> None:
+    def _remember(self, key: Key, processed: Processed) -> None:
         with self._lock:
             if self._cache.setdefault(key, processed) is processed:
                 self._cached_bytes += _size(processed)

@@ -24,6 +24,7 @@ from headrace.serving.batch.answering import answer
 from headrace.serving.batch.ledger import Ledger
 from headrace.serving.batch.lines import read_lines
 from headrace.serving.batch.output import Output
+from headrace.serving.tenants import Tenants
 
 logger = logging.getLogger(__name__)
 
@@ -58,7 +59,8 @@ def _load_and_answer(
     with closing(Streams(Dispatcher(engine))) as streams:
         width = LINES_PER_SLOT * streams.dispatcher.capacity.max_num_seqs
         try:
-            asyncio.run(answer_all(build_app(server, streams), ledger, output, width))
+            app = build_app(server, streams, Tenants(server, bounded=False))
+            asyncio.run(answer_all(app, ledger, output, width))
         except asyncio.CancelledError:
             raise KeyboardInterrupt from None
 

@@ -14,6 +14,11 @@ NOT_ON_A_CLUSTER = {
     "host": SERVE_LISTENS,
     "port": SERVE_LISTENS,
     "grpc_port": SERVE_LISTENS,
+    **dict.fromkeys(
+        ["ssl_certfile", "ssl_keyfile", "ssl_ca_certs", "ssl_cert_reqs"], SERVE_LISTENS
+    ),
+    "allowed_origins": SERVE_LISTENS,
+    "keys_file": "each replica would count quotas and usage by itself",
     "device_ids": "Ray chooses the devices",
     "responses_store_bytes": "one replica cannot read what another has stored",
     "allowed_lora_path": "a load would reach only one replica, so name adapters in lora_modules",

@@ -16,9 +16,11 @@ from starlette.responses import Response, StreamingResponse
 from headrace.api.anthropic import errors as anthropic
 from headrace.api.faults import LARGEST_BODY_BYTES, TOO_LARGE
 from headrace.api.openai import errors as openai
-from headrace.serving.auth import OPEN_PATHS, Key, refusal
+from headrace.config.server import ServerConfig
+from headrace.serving.auth import OPEN_PATHS, refusal
 from headrace.serving.cluster.affinity import affinity_of
 from headrace.serving.cluster.model import Part
+from headrace.serving.tenants import Tenants
 
 logger = logging.getLogger(__name__)
 
@@ -28,13 +30,13 @@ PASSED_ON = ("type", "asgi", "http_version", "method", "query_string", "headers"
 
 class Ingress:
     def __init__(self, model: Any, key: str | None) -> None:
-        self._model, self._key = model, Key(key) if key else None
+        self._model, self._tenants = model, Tenants(ServerConfig(api_key=key))
 
     async def __call__(self, request: Request) -> Response:
         path = request.scope["path"].removeprefix(request.scope.get("root_path", "")) or "/"
         scope = {name: request.scope[name] for name in PASSED_ON} | {"path": path}
         # Replicas check it too. Here it keeps a stranger from filling memory, or starting one.
-        if self._key and path not in OPEN_PATHS and not self._key.is_in(dict(request.headers.raw)):
+        if path not in OPEN_PATHS and not self._tenants.visit(dict(request.headers.raw)):
             return refusal(path)
         if (request.method, path) == ("GET", "/metrics"):
             answers = await self._model.broadcast("whole_answer", scope).results_async()

@@ -14,6 +14,7 @@ from headrace.errors import EngineError
 from headrace.frontend.dispatcher import SERVER_RESTARTS, Dispatcher
 from headrace.frontend.streams import Streams
 from headrace.serving.app import build_app
+from headrace.serving.discretion import withhold_messages
 
 
 class Part(NamedTuple):
@@ -34,6 +35,7 @@ class Model:
             os.environ["OMP_NUM_THREADS"] = str(max(1, cores // ranks // engine.data_parallel_size))
         self._streams = Streams(await asyncio.to_thread(Dispatcher, engine, SERVER_RESTARTS))
         self._app = build_app(server, self._streams)
+        withhold_messages()
         self._streams.watch()
 
     async def check_health(self) -> None:
