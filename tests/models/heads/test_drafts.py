@@ -141,6 +141,20 @@ def test_sampled_answers_are_those_of_plain_steps(name, llama, tmp_path):
     assert sum(drafted.load.acceptance.accepted) > 0
 
 
+@pytest.mark.parametrize(
+    ("name", "block_size", "drafts"), [("dflash z-lab", 6, 5), ("dflash speculators", 2, 2)]
+)
+def test_dflash_drafts_its_whole_block_by_default(name, block_size, drafts, llama, tmp_path):
+    """The head of speculators also drafts from its anchor."""
+    _, config = prepare(name, llama, tmp_path)
+    edit_json(tmp_path / "config.json", block_size=block_size)
+    del config["num_speculative_tokens"]
+    engine = start_engine(llama, speculative_config=config, **CRAMPED)
+    assert run(engine, PROMPTS[:1], ANSWER)[0].tokens == CASES[name]["answers"][0]
+    acceptance = engine.load.acceptance
+    assert len(acceptance.accepted) == drafts and acceptance.drafted > acceptance.drafts
+
+
 @pytest.mark.parametrize("name", ["eagle", "eagle3 specforge", "dflash z-lab", "mtp deepseek_v3"])
 def test_dummy_weights_need_only_a_config(name, llama, tmp_path):
     target, config = prepare(name, llama, tmp_path)

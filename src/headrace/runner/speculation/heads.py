@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from headrace.config.engine import EngineConfig
-from headrace.config.speculation import Speculation
+from headrace.config.speculation import MOST_DRAFTS, Speculation
 from headrace.errors import StartupError
 from headrace.layers.attention import CachedAttention
 from headrace.models.base import Model
@@ -147,9 +147,12 @@ class BlockDrafter(HeadDrafter):
 
     head: DFlash
 
-    def __init__(self, head: DFlash, target: LoadedModel, drafts: int) -> None:
+    def __init__(self, head: DFlash, target: LoadedModel, drafts: int | None) -> None:
+        """With no `drafts` it fills in the block that it was trained on."""
         super().__init__(head, target)
-        if drafts > (most := head.block_size - head.first_draft):
+        most = head.block_size - head.first_draft
+        drafts = drafts or min(most, MOST_DRAFTS)
+        if drafts > most:
             raise StartupError(
                 f"It drafts blocks of {most} tokens, and num_speculative_tokens is {drafts}. "
                 f"Set that to {most} or less."
@@ -207,5 +210,5 @@ def load_head_drafter(
     described = describe_target(target.module, target.max_length)
     head = load_head(settings.method, config, folder, platform, described, target.dtype)
     if isinstance(head, DFlash):
-        return BlockDrafter(head, target, settings.num_speculative_tokens)
+        return BlockDrafter(head, target, config.speculative_config.get("num_speculative_tokens"))
     return ChainDrafter(head, target)
