@@ -10,10 +10,11 @@ from headrace.config.engine import EngineConfig, Positive
 from headrace.errors import StartupError
 
 Method = Literal["ngram", "suffix", "draft_model", "eagle", "eagle3", "mtp", "dflash"]
-Length = Annotated[int, Meta(ge=1, le=64)]
+MOST_DRAFTS = 64
+Length = Annotated[int, Meta(ge=1, le=MOST_DRAFTS)]
 
 LOOKUPS = ("ngram", "suffix")
-USUAL_DRAFTS = {"ngram": 5, "dflash": 7}
+USUAL_DRAFTS = {"ngram": 5}  # that of dflash is settled once its head is loaded
 OTHER_DRAFTS = 3
 USUAL_NGRAM = 5
 CHECKPOINT_KEYS = ("model", "revision", "quantization", "draft_tensor_parallel_size")

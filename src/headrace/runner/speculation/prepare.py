@@ -4,6 +4,8 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from headrace.config.engine import EngineConfig
 from headrace.config.speculation import Speculation, read_speculation
 from headrace.errors import StartupError
@@ -13,6 +15,7 @@ from headrace.models.extensions import Extensions
 from headrace.models.loader import LoadedModel
 from headrace.platforms.base import Platform
 from headrace.runner.speculation.drafter import Drafter
+from headrace.runner.speculation.heads import BlockDrafter
 from headrace.runner.speculation.load import load_drafter
 
 
@@ -31,9 +34,10 @@ def prepare_speculation(
     if (settings := read_speculation(config)) is None:
         return None
     _refuse_unfit(target.module)
-    return Speculating(
-        settings, load_drafter(settings, config, platform, extensions, target, folder)
-    )
+    drafter = load_drafter(settings, config, platform, extensions, target, folder)
+    if isinstance(drafter, BlockDrafter):
+        settings = replace(settings, num_speculative_tokens=drafter.reach)
+    return Speculating(settings, drafter)
 
 
 def _refuse_unfit(model: Model) -> None:
