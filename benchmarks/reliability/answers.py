@@ -3,7 +3,6 @@
 from collections import defaultdict
 
 import msgspec
-
 from reliability.traffic import CHAT, COMPLETIONS, MESSAGES, RESPONSES, Call, Json
 
 LAST_EVENTS = {"message_stop", "response.completed", "response.incomplete"}

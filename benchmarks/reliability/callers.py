@@ -12,7 +12,6 @@ from types import SimpleNamespace
 from typing import Any
 
 import aiohttp
-
 from reliability.answers import judge, require
 from reliability.traffic import Call
 

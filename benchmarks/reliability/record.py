@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from statistics import median
 
 import psutil
-
 from reliability.subject import Subject, device_mebibytes, resident_bytes
 from reliability.traffic import Call
 
