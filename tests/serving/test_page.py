@@ -123,7 +123,7 @@ def test_escape_stops_an_answer(page, expect):
     expect(page.locator(".assistant footer")).to_have_text("Stopped")
 
 
-def test_the_charts_do_prometheuss_arithmetic(page, expect):
+def test_the_charts_do_prometheuss_arithmetic_over_all_replicas(page, expect):
     def scrape(route):
         n = next(scrapes)
         lines = [
@@ -136,11 +136,12 @@ def test_the_charts_do_prometheuss_arithmetic(page, expect):
             f'vllm:kv_cache_usage_perc{{model_name="{NAME}"}} 0.42',
             'vllm:kv_cache_usage_perc{model_name="another"} 0.3',
         ]
-        route.fulfill(body="\n".join(lines))
+        twins = [line.replace("{", '{ray_replica="b",').replace("0.42", "0.22") for line in lines]
+        route.fulfill(body="\n".join(lines + twins))
 
     scrapes = iter(range(1000))
     page.route("**/metrics", scrape)
     enter(page, expect, "API key", KEY)
-    shown = {"first token": ["150 ms", "195 ms"], "KV cache": ["42%"], "Prefix cache": ["25%"]}
+    shown = {"first token": ["150 ms", "195 ms"], "KV cache": ["32%"], "Prefix cache": ["25%"]}
     for title, values in shown.items():
         expect(page.locator("figure", has_text=title).locator("dd")).to_have_text(values)

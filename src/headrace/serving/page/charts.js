@@ -24,7 +24,7 @@ const CHARTS = [
   ["Requests", plain, 2, { running: level("num_requests_running"), waiting: level("num_requests_waiting") }],
   ["Time to first token", duration, 0.01, spread("time_to_first_token_seconds")],
   ["Time between tokens", duration, 0.002, spread("inter_token_latency_seconds")],
-  ["KV cache", percent, 0.01, { "in use": level("kv_cache_usage_perc") }],
+  ["KV cache", percent, 0.01, { "in use": (now) => now.level("kv_cache_usage_perc") / now.caches }],
   ["Prefix cache", percent, 1, { "hit rate": hitShare }],
 ];
 

@@ -5,7 +5,8 @@ const LABEL = /(\w+)="((?:[^"\\]|\\.)*)"/g;
 
 class Reading {
   levels = new Map(); // by name, summed over any other labels
-  buckets = new Map(); // by name: [upper bound, count up to it], in order
+  buckets = new Map(); // by name, then by upper bound in order; summed likewise
+  caches = 0; // a Ray cluster reports one for each replica
 
   constructor(seconds) {
     this.seconds = seconds;
@@ -26,8 +27,8 @@ class Reading {
 
   // Of what was observed since `earlier`, or NaN if nothing was. It interpolates as Prometheus does.
   quantile(name, share, earlier) {
-    const before = earlier.buckets.get(name) ?? [];
-    const grown = (this.buckets.get(name) ?? []).map(([top, n], i) => [top, n - (before[i]?.[1] ?? 0)]);
+    const before = earlier.buckets.get(name);
+    const grown = [...(this.buckets.get(name) ?? [])].map(([top, n]) => [top, n - (before?.get(top) ?? 0)]);
     const rank = share * grown.at(-1)?.[1];
     if (!(rank > 0)) return NaN;
     const at = grown.findIndex(([, count]) => count >= rank);
@@ -48,10 +49,12 @@ function parseMetrics(text, seconds) {
     const reading = models.get(model);
     if (labels.le) {
       const histogram = name.replace(/_bucket$/, "");
-      if (!reading.buckets.has(histogram)) reading.buckets.set(histogram, []);
-      reading.buckets.get(histogram).push([Number(labels.le.replace("Inf", "Infinity")), Number(value)]);
+      if (!reading.buckets.has(histogram)) reading.buckets.set(histogram, new Map());
+      const [counts, top] = [reading.buckets.get(histogram), Number(labels.le.replace("Inf", "Infinity"))];
+      counts.set(top, (counts.get(top) ?? 0) + Number(value));
     } else {
       reading.levels.set(name, reading.level(name) + Number(value));
+      if (name === "kv_cache_usage_perc") reading.caches += 1;
     }
   }
   return models;
