@@ -1,6 +1,7 @@
 """Images through `LLM` and the official SDKs, all on one engine process with a tiny Qwen2.5-VL."""
 
 import asyncio
+import contextvars
 import socket
 import threading
 from types import SimpleNamespace
@@ -14,8 +15,10 @@ import uvicorn
 
 from headrace import LLM, SamplingParams
 from headrace.config.server import ServerConfig
+from headrace.frontend.media.decoding import decode
 from headrace.frontend.media.sources import Sources
 from headrace.frontend.streams import Streams
+from headrace.frontend.tenancy import tenant_name
 from headrace.serving.app import build_app
 from tests.checkpoints import SMALL_ENGINE
 from tests.models.vision.tiny import RECIPES, Seen, data_url, picture, write_checkpoint
@@ -51,6 +54,7 @@ def served(tmp_path_factory):
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         yield SimpleNamespace(
             url=url,
+            gate=llm._dispatcher.gate,
             file=file.as_uri(),
             reference=reference,
             outputs=outputs,
@@ -172,3 +176,13 @@ def test_an_image_that_is_refused_says_why(served):
     ):
         messages = [{"role": "user", "content": [{"type": "image", "source": source}]}]
         served.anthropic.messages.create(model=NAME, messages=messages, max_tokens=1)
+
+
+def test_a_tenant_finds_only_its_own_images_decoded_already(served):
+    def decoded(tenant):
+        tenant_name.set(tenant)
+        with patch("headrace.frontend.media.decoding.decode", wraps=decode) as spy:
+            served.gate.chat_prompt(chat_messages(served.file)["asked"])
+        return spy.call_count
+
+    assert [contextvars.copy_context().run(decoded, tenant) for tenant in "aab"] == [2, 0, 2]

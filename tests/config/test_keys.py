@@ -47,7 +47,7 @@ def test_the_manuals_example_is_read(read):
         (FILE + "    models:\n", "line 6: models is not valid"),
         (FILE + "    tokens_per_day: 1,000\n", "line 6: tokens_per_day is not valid"),
         (FILE + "\tadmin: true\n", "Indent with spaces"),
-        (FILE.replace("zoë", "a/b"), "line 3: name is not valid"),
+        (FILE.replace("zoë", "a/b"), "line 3: a name is made of"),
         (FILE.replace("hush-hush", "*hush-hush"), "line 4: not YAML"),
         (FILE.replace("hush-hush", "“hush-hush”"), "line 4: a key is made of ASCII"),
         (FILE.replace("hush-hush", "'sha256:hush'"), "64 hexadecimal digits"),

@@ -15,7 +15,7 @@ Positive = Annotated[int, Meta(ge=1, le=2**53)]
 
 
 class TenantSettings(Struct, frozen=True, kw_only=True):
-    name: Annotated[str, Meta(pattern=r"^\w[\w.@-]{0,63}\Z")]
+    name: str
     keys: tuple[str, ...]
     admin: bool = False
     models: tuple[str, ...] = ("*",)
@@ -49,6 +49,9 @@ def read_tenants(keys_file: str | None, api_key: str | None) -> dict[bytes, Tena
     if document.text_of("version") not in (None, VERSION):
         raise document.fault(["version"], f"this release reads only version {VERSION}")
     for index, tenant in enumerate(document.read(KeysFile).tenants):
+        if not re.fullmatch(r"[\w.@-]{1,64}", tenant.name):
+            problem = "a name is made of 1 to 64 letters, digits and _.@-, with no spaces"
+            raise document.fault(["tenants", index, "name"], problem)
         if any(tenant.name == other.name for other in found.values()):
             raise document.fault(["tenants", index, "name"], f"the name {tenant.name} is taken")
         if not tenant.keys:
