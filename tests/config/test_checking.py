@@ -13,8 +13,8 @@ from headrace.config.engine import EngineConfig
 def test_a_mistyped_setting_is_given_its_spelling():
     with pytest.raises(StartupError, match=r"max_model_length\. Did you mean max_model_len"):
         LLM("model", max_model_length=5)
-    with pytest.raises(StartupError, match=r"no setting named swap_space\. Known: model, "):
-        LLM("model", swap_space=4)
+    with pytest.raises(StartupError, match=r"no setting named colour\. Known: model, "):
+        LLM("model", colour=4)
 
 
 @pytest.mark.parametrize(

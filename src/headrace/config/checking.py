@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from headrace.config.vllm import excuse
 from headrace.errors import StartupError
 
 Record = TypeVar("Record")
@@ -65,10 +66,13 @@ def build_record(kind: type[Record], values: Mapping[str, Any]) -> Record:
         raise Invalid(field or "A setting", problem) from None
 
 
-def refuse_unknown(names: Iterable[str], known: Collection[str], what: str) -> None:
+def refuse_unknown(
+    names: Iterable[str], known: Collection[str], what: str, listing: bool = True
+) -> None:
+    """With no name that is near, it lists them all or, without `listing`, gives the nearest."""
     for name in names:
         if name not in known:
-            nearest = difflib.get_close_matches(name, known, n=1, cutoff=0.75)
+            nearest = difflib.get_close_matches(name, known, n=1, cutoff=0.75 * listing)
             hint = f"Did you mean {nearest[0]}?" if nearest else f"Known: {', '.join(known)}."
             raise StartupError(f"There is no {what} named {name}. {hint}")
 
@@ -76,6 +80,7 @@ def refuse_unknown(names: Iterable[str], known: Collection[str], what: str) -> N
 def build_settings(kind: type[Record], values: Mapping[str, Any]) -> Record:
     """Build a settings dataclass, refusing an unknown or ill-typed setting by name."""
     known = [field.name for field in dataclasses.fields(kind)]  # type: ignore[arg-type]
+    values = {name: value for name, value in values.items() if not excuse(name, value, known)}
     refuse_unknown(values, known, "setting")
     try:
         return build_record(kind, values)
