@@ -1,11 +1,12 @@
 import subprocess
 import sys
+from importlib import import_module
 
 import pytest
 
 from headrace import __version__
 from headrace.cli import COMMANDS, main, serve
-from headrace.cli.flags import checked, parse
+from headrace.cli.flags import checked, kinds_of, parse
 from headrace.config.engine import EngineConfig
 from tests.cli import settings_page
 from tests.serving.fixtures import headrace
@@ -13,6 +14,14 @@ from tests.serving.fixtures import headrace
 
 def test_the_settings_page_is_current():
     assert settings_page.PAGE.read_text() == settings_page.render(), "run `make docs`"
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_the_settings_page_has_every_flag(command):
+    flags = import_module("headrace.cli." + command.replace("-", "_")).Flags
+    page = settings_page.PAGE.read_text().replace("`MODEL`", "`--model`")
+    assert f"`{command}`" in page
+    assert all(f"| `--{name.replace('_', '-')}` |" in page for name, _ in kinds_of(flags))
 
 
 def test_version():

@@ -160,6 +160,8 @@ DIFFERENCES = {
         Difference("grpc", "Use --grpc-port."),
         Difference("uds", "Listen on a --host and --port."),
         Difference("api-server-count renderer-num-workers", "There is one front end.", (1,)),
+        Difference("enable-ssl-refresh ssl-ciphers",
+                   "Restart for a new certificate, or end TLS in a reverse proxy."),
         Difference("root-path middleware", "Put a reverse proxy in front."),
         Difference("h11-max-header-count h11-max-incomplete-event-size",
                    "Headers are not read by h11."),
