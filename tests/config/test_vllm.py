@@ -1,4 +1,5 @@
 import re
+from pathlib import Path
 
 import pytest
 
@@ -21,6 +22,11 @@ def test_the_table_has_each_flag_once_and_none_of_ours():
     assert not OURS & set(BY_NAME), "take these out of config/vllm.py"
     rows = [row for topic in DIFFERENCES.values() for row in topic]
     assert sum(len(row.flags.split()) for row in rows) == len(BY_NAME)
+
+
+def test_every_flag_of_vllms_is_ours_or_in_the_table():
+    _, _, flags = Path(__file__).with_name("vllm_flags.txt").read_text().partition("\n")
+    assert not set(flags.replace("-", "_").split()) - OURS - set(BY_NAME)
 
 
 def test_advice_names_only_flags_that_we_have():

@@ -176,6 +176,7 @@ DIFFERENCES = {
                    "disable-log-requests", "By default no request is logged.", ANY),
         Difference("disable-log-stats aggregate-engine-logging",
                    "Statistics are at /metrics, not in the log.", ANY),
+        Difference("enable-request-id-headers", "Answers always carry X-Request-Id.", ON),
         Difference("enable-log-outputs enable-log-deltas max-log-len",
                    "Prompts and answers are never logged."),
         Difference("log-config-file log-error-stack enable-logging-iteration-details "
