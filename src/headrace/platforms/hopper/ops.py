@@ -20,9 +20,7 @@ from headrace.platforms.hopper.tiles import STRIPS, choose_tile
 from headrace.protocol.cache import PagedKV
 
 PAGE_SIZE = 64  # prefill attention copies a page at a time, and is a tenth slower with 16
-# Our own matrix products are faster than cuBLAS up to FEW_TOKENS, and on a matrix of at least
-# LARGE_MATRIX weights up to SOME_TOKENS.
-FEW_TOKENS, SOME_TOKENS, LARGE_MATRIX = 16, 128, 4096 * 4096
+FEW_TOKENS = 64  # up to here, our own matrix products are faster than cuBLAS
 # Two warp groups hold half of the sums each, and read an entry once for 64 (token, head) pairs.
 LATENT_PREFILL = {PagedKV(1, 576, value_head_dim=512, latent=True): Tile(64, 32, 8, 3)}
 
@@ -41,8 +39,7 @@ else:
 
 
 def _are_few(x: Tensor, weight: LinearWeight) -> bool:
-    most = SOME_TOKENS if weight.matrix.numel() >= LARGE_MATRIX else FEW_TOKENS
-    return GLUON_VERIFIED and 0 < len(x) <= most and few.covers(weight)
+    return GLUON_VERIFIED and 0 < len(x) <= FEW_TOKENS and few.covers(weight)
 
 
 def _few(x: Tensor, weight: LinearWeight, gated: bool) -> Tensor:

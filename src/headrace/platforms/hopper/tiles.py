@@ -26,12 +26,13 @@ class Strip:
 
 
 # The first that holds a step's tokens takes them. If none does, they go to matmul.py.
-STRIPS = [Strip(8, 8, 64, 2, 8, 80)]
+STRIPS = [Strip(8, 8, 128, 2, 8, 128)]
 
 # For up to so many tokens, narrowest first. The first whose tiles take one lap is chosen, or else
 # the last: narrow tiles fill the device, and wide ones read the tokens fewer times.
 TILES = {
-    16: (Tile(16, 64, 128, 5),),
+    8: (Tile(16, 64, 128, 5),),
+    16: (Tile(16, 64, 256, 5),),
     32: (Tile(32, 64, 128, 8),),
     64: (Tile(64, 32, 128, 8), Tile(64, 64, 128, 6), Tile(64, 128, 64, 8)),
     128: (Tile(64, 64, 128, 6), Tile(128, 64, 64, 8, 2), Tile(128, 128, 64, 6, 2)),

@@ -40,7 +40,7 @@ class ShortRows(NamedTuple):
     merge_cost: float  # of a piece's (token, head) pair, in cache entries read; it lengthens pieces
 
 
-SHORT_ROWS = ShortRows(64, 4, 2, 1.0)
+SHORT_ROWS = ShortRows(64, 4, 3, 0.35)
 
 
 class DeviceSize(NamedTuple):
