@@ -53,6 +53,8 @@ class Reference:
 
     def __init__(self, folder: Path, dtype="float32") -> None:
         self.model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+        if getattr(self.model.config, "attn_logit_softcapping", None):
+            self.model.set_attn_implementation("eager")  # 5.17's default leaves the cap out
 
     @torch.inference_mode()
     def logits(self, tokens: list[int]) -> torch.Tensor:
