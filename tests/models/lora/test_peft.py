@@ -248,6 +248,29 @@ def test_one_replay_serves_every_adapter(dense):
     assert len(forward._adapted.replays) == 1 and not forward._recordings.replays
 
 
+@pytest.mark.parametrize("method", ["ngram", "draft_model"])
+def test_adapters_and_drafts_survive_preemption_and_the_host_tier(dense, method):
+    """Answers fill the context, and the pool holds little more than one of them."""
+    base, tuned = dense
+    own = {"prompt_lookup_min": 1} if method == "ngram" else {"model": str(base)}
+    page_bytes = (16 << 10) * (1 if method == "ngram" else 2)
+    engine = start_engine(
+        base, **LORA, speculative_config={"method": method, "self_tuning": False, **own},
+        max_model_len=64, kv_cache_memory_bytes=5 * page_bytes, kv_offloading_size=0.001,
+        async_scheduling=True,
+    )  # fmt: skip
+    tuned = [tuned[0], *tuned]  # two with one adapter start together, however slow a read is
+    adapters = [*(adapter_in(each.folder) for each in tuned), None]
+    work = [([5, 6, 7 + number] * 8, adapter) for number, adapter in enumerate(adapters)]
+    answers = run_mixed(engine, work, 40)
+    for answer, reference in zip(answers, [*tuned, Reference(base)], strict=True):
+        assert len(answer.tokens) == 40
+        assert_matches(answer, reference)
+    load = engine.load
+    assert load.preemptions and load.traffic.tokens and load.acceptance.drafts
+    assert not load.pages_in_use
+
+
 def test_padded_graphs(dense, monkeypatch):
     """The CPU stands in for a device that records them, and runs each one afresh."""
     monkeypatch.setattr(CpuPlatform, "records_graphs", True)
