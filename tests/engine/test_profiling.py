@@ -38,6 +38,19 @@ def test_one_trace_holds_the_chosen_steps(engine, tmp_path, entries, steps):
     assert any(name.startswith("aten::") for name in names)
 
 
+def test_turns_in_which_a_request_only_waits_are_not_counted(engine, tmp_path, monkeypatch):
+    profile = Profile({"torch_profiler_dir": str(tmp_path), "max_iterations": 2})
+    engine.add(Request(9, [5, 6, 7], 6))
+    with monkeypatch.context() as waiting:
+        waiting.setattr(engine.scheduler, "plan", lambda: None)
+        assert not any(profile.step(engine) for _ in range(3))
+    assert not any(tmp_path.iterdir())
+    while not engine.idle:
+        profile.step(engine)
+    (trace,) = tmp_path.iterdir()
+    assert "aten::" in trace.read_text()
+
+
 @pytest.mark.parametrize(
     ("entries", "message"),
     [

@@ -3,6 +3,7 @@
 import logging
 import os
 import time
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated, Any, Literal, Protocol
 
@@ -12,6 +13,7 @@ from msgspec import Meta
 
 from headrace.config.checking import Invalid, build_record, refuse_unknown
 from headrace.errors import StartupError
+from headrace.protocol.messages import Load
 from headrace.protocol.request import Update
 
 logger = logging.getLogger(__name__)
@@ -20,6 +22,9 @@ logger = logging.getLogger(__name__)
 class Stepping(Protocol):
     @property
     def idle(self) -> bool: ...
+
+    @property
+    def load(self) -> Load: ...
 
     def step(self) -> list[Update]: ...
 
@@ -58,19 +63,19 @@ class Profile:
     def step(self, engine: Stepping) -> list[Update]:
         """Stands in for `engine.step`. The trace is on disk before its last updates go out."""
         options = self._options
-        if self._steps == 0 and not engine.idle:
+        if self._steps == 0 and self._profiler is None and not engine.idle:
             self._profiler = torch.profiler.profile(
                 with_stack=options.torch_profiler_with_stack,
                 record_shapes=options.torch_profiler_record_shapes,
             )
             self._profiler.start()
-        if self._profiler is None:
-            self._steps += not engine.idle
-            return engine.step()
-        with torch.profiler.record_function(f"step {options.delay_iterations + self._steps}"):
+        name = f"step {options.delay_iterations + self._steps}"
+        with torch.profiler.record_function(name) if self._profiler else nullcontext():
             updates = engine.step()
-        self._steps += 1
-        if engine.idle or self._steps == options.max_iterations:
+        # A turn spent waiting for an adapter, a grammar or a transfer is not a step.
+        self._steps += bool(updates or engine.load.running)
+        ended = engine.idle or self._steps == options.max_iterations
+        if self._profiler and self._steps and ended:
             self._write(self._profiler)
             self._profiler = None
         return updates
