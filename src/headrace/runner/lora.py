@@ -4,6 +4,7 @@ import logging
 from collections import OrderedDict
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,8 @@ from headrace.runner.forward import Forward
 from headrace.runner.recordings import Recordings
 
 logger = logging.getLogger(__name__)
+
+READERS = 4
 
 
 class Adapters:
@@ -52,7 +55,11 @@ class Adapters:
         self._host = OrderedDict[bytes, Future[Image]]()  # least recently used first
         self._awaited: dict[int, Future[Image]] = {}  # by place, until a plan loads them
         self._most = config.max_cpu_loras or config.max_loras
-        self._reader = ThreadPoolExecutor(1, "adapter-reader")
+        # Beside a device the cores are free, and an adapter's many small copies gain nothing from
+        # a team of threads that must be woken for each.
+        beside = platform.runs_ahead
+        alone = partial(torch.set_num_threads, 1) if beside else None
+        self._reader = ThreadPoolExecutor(READERS if beside else 1, "adapter-reader", alone)
 
     def read(self, load: AdapterLoad) -> Future[Image]:
         """Start to bring an adapter into host memory, on a thread, unless it is there."""

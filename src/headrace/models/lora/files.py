@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
 import msgspec
+import numpy as np
 from msgspec import Meta, Struct
 
 from headrace.errors import HeadraceError
@@ -64,7 +65,7 @@ class Saved(NamedTuple):
     key: bytes  # a hash of the very bytes that the rest was read from
     config: Config
     tensors: dict[str, Stored]
-    data: bytearray  # what `data_offsets` count in, if it was asked for
+    data: memoryview  # what `data_offsets` count in, if it was asked for
 
 
 def read_saved(folder: Path, keep_data: bool = False) -> Saved:
@@ -79,15 +80,17 @@ def read_saved(folder: Path, keep_data: bool = False) -> Saved:
             size, length = os.fstat(file.fileno()).st_size, int.from_bytes(file.read(8), "little")
             if length > min(size - 8, LONGEST_JSON):
                 raise AdapterError(f"{WEIGHTS} is cut short, or is not a safetensors file")
-            header, data = file.read(length), bytearray()
+            header = file.read(length)
             tensors = _read_header(header, size - 8 - length)
             digest = hashlib.sha256(hashlib.sha256(text).digest() + header)
-            while chunk := file.read(CHUNK):
-                digest.update(chunk)
-                data += chunk if keep_data else b""
+            room = memoryview(np.empty(size - 8 - length if keep_data else CHUNK, np.uint8).data)
+            done = 0
+            while count := file.readinto(room[done : done + CHUNK]):
+                digest.update(room[done : done + count])
+                done += count * keep_data
     except OSError as error:
         raise AdapterError(f"it cannot be read ({error.strerror})") from None
-    return Saved(digest.digest(), config, tensors, data)
+    return Saved(digest.digest(), config, tensors, room[:done])
 
 
 def _open(path: Path) -> BufferedReader:

@@ -67,5 +67,5 @@ def _fill(room: Tensor, part: Part, rank: int, saved: Saved, changes: list[Facto
 
 def _tensor(saved: Saved, name: str) -> Tensor:
     stored = saved.tensors[name]
-    data = saved.data[slice(*stored.data_offsets)]  # a copy, which is aligned
+    data = bytearray(saved.data[slice(*stored.data_offsets)])  # a copy, which is aligned
     return torch.frombuffer(data, dtype=DTYPES[stored.dtype]).view(stored.shape)
