@@ -6,17 +6,19 @@ any other. A GPU's are queued on the current stream, and so become part of its g
 
 import os
 import socket
+import tempfile
 from collections.abc import Callable
 from datetime import timedelta
 from functools import partial
 from itertools import count
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._C._distributed_c10d import AllgatherOptions, PrefixStore, Store, TCPStore
+from torch._C._distributed_c10d import AllgatherOptions, FileStore, PrefixStore, Store, TCPStore
 
 from headrace.errors import EngineError, StartupError
 from headrace.ops.mesh import Mesh, Shard, Stage
@@ -24,9 +26,14 @@ from headrace.platforms.base import Platform
 from headrace.platforms.cpu.cores import allowed_cores
 
 LOOPBACK = "127.0.0.1"
+DESCRIPTORS = Path("/proc/self/fd")
 # A rank that dies is noticed at once, by its socket. This is for one that stops and stays alive.
 PATIENCE = timedelta(minutes=10)
 LOADING_TIME = timedelta(days=1)  # for which a rank waits for another, which may be downloading
+
+
+Venue = str | tuple[str, int]
+"""Where ranks meet: at a file on one machine, or else at a host and a port."""
 
 
 class CollectiveError(EngineError):
@@ -114,18 +121,38 @@ def share_cores(tenants: int) -> None:
         torch.set_num_threads(max(1, min(torch.get_num_threads(), allowed_cores()) // tenants))
 
 
-def open_store(address: str) -> TCPStore:
-    """Where the ranks meet. Left to bind by itself, it would listen on every interface."""
-    listener = socket.create_server((address, 0))
-    port = listener.getsockname()[1]
-    return TCPStore(address, port, None, True, master_listen_fd=listener.detach())
+def open_venue(address: str) -> tuple[Venue, object]:
+    """For ranks that reach this process at `address`. It lasts while the second result is kept.
+
+    A `TCPStore` asks the name server about each of its sockets, even on loopback.
+    """
+    if address != LOOPBACK:
+        listener = socket.create_server((address, 0))  # or it would listen on every interface
+        port = listener.getsockname()[1]
+        store = TCPStore(address, port, None, True, master_listen_fd=listener.detach())
+        return (address, port), store
+    if DESCRIPTORS.exists() and DESCRIPTORS.stat().st_uid == os.geteuid():
+        nameless = tempfile.TemporaryFile()  # noqa: SIM115  (not even SIGKILL leaves it behind)
+        return f"{DESCRIPTORS.resolve()}/{nameless.fileno()}", nameless
+    folder = tempfile.TemporaryDirectory(prefix="headrace-")
+    return f"{folder.name}/ranks", folder
 
 
-def join(platform: Platform, store: tuple[str, int], seat: Seat) -> None:
-    """Wait for the other ranks at the store's host and port, and set `platform.mesh`."""
+def join(platform: Platform, venue: Venue, seat: Seat) -> None:
+    """Wait for the other ranks, and set `platform.mesh`."""
     if platform.device.type != "cpu" and not _is_direct(platform.device, seat):
         platform.records_graphs = False  # a graph cannot wait for the host
-    platform.mesh = form_mesh(platform.device, TCPStore(*store, timeout=LOADING_TIME), seat)
+    platform.mesh = form_mesh(platform.device, _enter(venue), seat)
+
+
+def _enter(venue: Venue) -> Store:
+    if not isinstance(venue, str):
+        return TCPStore(*venue, timeout=LOADING_TIME)
+    if venue.startswith("/proc/"):  # each use opens it anew, and its owner may reuse the number
+        venue = f"{DESCRIPTORS}/{os.open(venue, os.O_RDWR)}"
+    store = FileStore(venue)
+    store.set_timeout(LOADING_TIME)
+    return store
 
 
 def form_mesh(device: torch.device, store: Store, seat: Seat) -> Mesh:

@@ -268,9 +268,8 @@ def test_a_dead_rank_fails_the_step_and_ends_the_others(crew, dense, monkeypatch
     engine = Engine(EngineConfig(model=str(dense), **SMALL_ENGINE | config), dense, alarms.put)
     workers = [p for p in psutil.Process().children() if WORKER in p.cmdline()]
     assert len(workers) == 4
-    for worker in workers:
-        addresses = {each.laddr.ip for each in worker.net_connections()}
-        assert addresses <= {"127.0.0.1", "::ffff:127.0.0.1"}
+    for worker in workers:  # and not "::ffff:127.0.0.1", which torch asks the name server about
+        assert {each.laddr.ip for each in worker.net_connections()} == {"127.0.0.1"}
     workers[1].suspend()  # so that the others are waiting for it, inside a collective
     engine.add(Request(0, PROMPTS[1], 50))
     engine.step()

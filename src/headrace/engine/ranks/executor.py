@@ -30,7 +30,7 @@ from headrace.engine.ranks.messages import (
 from headrace.engine.ranks.reads import Reads
 from headrace.engine.transfer.ranks import RankBlocks
 from headrace.errors import EngineError, HeadraceError, StartupError
-from headrace.platforms.collectives import LOOPBACK, PATIENCE, Seat, open_store
+from headrace.platforms.collectives import LOOPBACK, PATIENCE, Seat, open_venue
 from headrace.protocol.array import Array
 from headrace.protocol.lora import AdapterLoad
 from headrace.protocol.messages import Failed
@@ -57,14 +57,13 @@ class Executor:
         self._sampled: list[tuple[int, int, int]] = []
         self._reads = Reads(len(crew.workers))
         alarms: list[Callable[[Failed], None]] = []
-        self._store = open_store(crew.address)
+        venue, self._venue = open_venue(crew.address)
         blocks = RankBlocks([worker.send for worker in crew.workers])
         self.blocks = blocks if transfer_setting(config) else None
         hear = partial(_hear, self._answers, self._reads, alarms)
         for worker, (settings, seat) in zip(crew.workers, _seats(config, crew), strict=True):
             worker.listen(partial(blocks.overhear, seat.rank, hear))
-            store = crew.address, self._store.port
-            worker.send(frame(Join(settings, str(folder.absolute()), seat, store)))
+            worker.send(frame(Join(settings, str(folder.absolute()), seat, venue)))
         try:
             answers = [self._next_answer(loading=True) for _ in crew.workers]
             self.loaded = _merge([each for each in answers if isinstance(each, Loaded)])

@@ -5,7 +5,7 @@ from msgspec import Struct
 from headrace.config.engine import EngineConfig
 from headrace.engine.loading import Loaded
 from headrace.engine.transfer.ranks import Copied, Copy
-from headrace.platforms.collectives import Seat
+from headrace.platforms.collectives import Seat, Venue
 from headrace.protocol.array import Array
 from headrace.protocol.lora import AdapterLoad
 from headrace.protocol.messages import Failed
@@ -18,7 +18,7 @@ class Join(Struct, tag=True):
     config: EngineConfig
     folder: str
     seat: Seat
-    store: tuple[str, int]  # the host and port at which the ranks meet
+    venue: Venue
 
 
 class Launch(Struct, tag=True):

@@ -60,7 +60,7 @@ class Rank:
         if not folder.exists():  # on another machine than the front end's
             folder = _fetch_alike(config, folder)
         share_cores(seat.tenants * (config.data_parallel_size if seat.local else 1))
-        meet = partial(join, store=order.store, seat=seat)
+        meet = partial(join, venue=order.venue, seat=seat)
         self._runner, loaded = load_runner(config, folder, meet)
         self._answer, self._speaks = answer, seat.rank == seat.width * (seat.stages - 1)
         # Where the device runs on its own, waiting for one step must not hold up the next.
