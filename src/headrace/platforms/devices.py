@@ -12,6 +12,11 @@ from headrace.platforms.cpu.cores import allowed_cores
 CPU_RANKS = 8  # may share however few cores, so that a split can be tried anywhere
 
 
+def count_devices(config: EngineConfig) -> int:
+    """The accelerators that this engine could run on. No device is opened."""
+    return 0 if device_name(config) == "cpu" else torch.accelerator.device_count()
+
+
 def choose_devices(config: EngineConfig) -> list[int | None]:
     """The index of each rank's device, or None for the CPU. No device is opened."""
     ranks, chosen = config.tensor_parallel_size * config.pipeline_parallel_size, config.device_ids
@@ -20,7 +25,7 @@ def choose_devices(config: EngineConfig) -> list[int | None]:
             raise StartupError("device_ids names GPUs, and the device is cpu. Leave it out.")
         refuse_too_few(config, max(CPU_RANKS, allowed_cores()), "this machine's CPU can take")
         return [None] * ranks
-    found = torch.accelerator.device_count()
+    found = count_devices(config)
     if not chosen:
         refuse_too_few(config, found, "this machine has")
         return list(range(ranks))

@@ -3,12 +3,10 @@
 from collections import Counter
 from dataclasses import replace
 
-import torch
-
 from headrace.config.engine import EngineConfig
 from headrace.config.transfer import read_transfer
 from headrace.errors import StartupError
-from headrace.platforms import device_name
+from headrace.platforms.devices import count_devices
 
 
 def settings_of(replica: int, config: EngineConfig) -> EngineConfig:
@@ -23,7 +21,7 @@ def _with_devices(replica: int, config: EngineConfig) -> EngineConfig:
     replicas, chosen = config.data_parallel_size, config.device_ids
     if replicas == 1 or config.distributed_executor_backend == "ray":
         return config
-    if device_name(config) == "cpu" or not (found := torch.accelerator.device_count()):
+    if not (found := count_devices(config)):
         return config
     ranks = config.tensor_parallel_size * config.pipeline_parallel_size
     need = f"data_parallel_size={replicas} needs {replicas * ranks} devices, {ranks} for each"
