@@ -22,6 +22,13 @@ class Hit(NamedTuple):
     wanted: int
 
 
+class Refusal(NamedTuple):
+    """A request that did not fit is asked about at every step, which must not walk its prompt."""
+
+    hit: Hit
+    until_freed: int  # it cannot fit before the pool's `freed` is this, unless the hit grows
+
+
 class Cache:
     def __init__(self, capacity: Capacity, prefix_caching: bool) -> None:
         self.pool = PagePool(capacity.num_pages)
@@ -37,6 +44,10 @@ class Cache:
         self.windows = [index for index, group in enumerate(self._groups) if group.window]
 
     def look_up(self, sequence: Sequence) -> Hit:
+        """While a refusal stands, this is the refused hit, which may since have been evicted."""
+        if (refusal := sequence.refusal) and self._stands(sequence, refusal):
+            return refusal.hit
+        sequence.refusal = None
         seen = wanted = sequence.reusable // self._size if self.enabled else 0
         for group in self._full:
             seen = len(self.pool.find(self._keys(sequence, group, 0, seen)))
@@ -76,6 +87,8 @@ class Cache:
         """
         if not self._groups:  # an encoder keeps nothing, so it needs no page
             return True
+        if sequence.refusal:
+            return False
         start = hit.usable * self._size
         passed = [self._first_page(group, start) for group in self._groups]
         ends = [
@@ -97,6 +110,9 @@ class Cache:
         held = [page for pages in shared for page in pages]
         taken = self.pool.take(sum(fresh), held, spare=max(0, most - len(held) - sum(fresh)))
         if taken is None:
+            if not self.windows:  # under a window, a shorter hit may need fewer pages
+                lacking = self.pool.shortfall(sum(fresh), held)
+                sequence.refusal = Refusal(hit, self.pool.freed + lacking)
             return False
         new = iter(taken[len(held) :])
         for group, pages in enumerate(shared):
@@ -169,6 +185,11 @@ class Cache:
         self.pool.release([page for _, page in sorted(placed)])
         sequence.pages, sequence.stops = [], []
         self._trailing.discard(sequence)
+
+    def _stands(self, sequence: Sequence, refusal: Refusal) -> bool:
+        usable, _, wanted = refusal.hit
+        grown = usable < wanted and sequence.page_key(usable, self._size) in self.pool
+        return not grown and self.pool.freed < refusal.until_freed
 
     def _publish_state(self, sequence: Sequence, computed: int, saved: int) -> None:
         """Of the states that a request leaves as it goes, only the latest stays, and its stops'."""

@@ -17,6 +17,7 @@ class PagePool:
         self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
         self._page_of: dict[bytes, int] = {}
         self._key_of: dict[int, bytes] = {}
+        self.freed = 0  # times that a page's last holder has let it go
 
     @property
     def available(self) -> int:
@@ -38,10 +39,14 @@ class PagePool:
     def __contains__(self, key: bytes) -> bool:
         return key in self._page_of
 
+    def shortfall(self, count: int, shared: Iterable[int]) -> int:
+        """How many more pages must be available to hold `shared` and `count` fresh ones."""
+        return count + sum(page in self._idle for page in shared) - self.available
+
     def take(self, count: int, shared: Iterable[int] = (), spare: int = 0) -> list[int] | None:
         """Hold the `shared` pages and then `count` fresh ones, or none unless `spare` remain."""
         pages = list(shared)
-        if count + spare + sum(page in self._idle for page in pages) > self.available:
+        if self.shortfall(count + spare, pages) > 0:
             return None
         for page in pages:
             self._idle.pop(page, None)
@@ -71,6 +76,7 @@ class PagePool:
             self._references[page] -= 1
             if self._references[page]:
                 continue
+            self.freed += 1
             if page in self._key_of:
                 self._idle[page] = None
             else:

@@ -10,6 +10,7 @@ from headrace.protocol.step import NO_TOKEN
 from headrace.protocol.transfer import Connector, Transfer
 
 if TYPE_CHECKING:
+    from headrace.scheduling.cache import Refusal
     from headrace.scheduling.lanes import Lane
 
 
@@ -35,6 +36,7 @@ class Sequence:
         self.arrived = self.seated = time.monotonic()  # the second, once it first has a slot
         # Its length when it last made way for another tenant, which it must pass to do so again.
         self.yielded_at = 0
+        self.refusal: Refusal | None = None
 
         self.slot: int | None = None
         self.pages: list[list[int]] = []  # by group, from the group's `passed` on
