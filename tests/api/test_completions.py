@@ -76,13 +76,17 @@ def test_a_stop_string_is_named_and_never_shown(complete):
 
 
 def test_cached_tokens_are_reported_and_kept_within_a_salt(toy_server):
-    def cached(salt):
+    def cached(salt, prompts=1):
         reply = toy_server.sdk.completions.create(
-            model=NAME, prompt=list(range(70)), max_tokens=1, extra_body={"cache_salt": salt}
+            model=NAME,
+            prompt=[list(range(70))] * prompts,
+            max_tokens=3,
+            extra_body={"cache_salt": salt},
         )
         return reply.usage.prompt_tokens_details.cached_tokens
 
     assert [cached(salt) for salt in ("a", "a", "b")] == [0, 64, 0]
+    assert cached("a", prompts=2) == 128
 
 
 def test_allowed_token_ids_and_truncation_reach_the_engine(toy_server):

@@ -47,7 +47,8 @@ class Reply(Response, ABC, Generic[Asked]):
         self._latest: dict[int, RequestOutput] = {}  # by the prompt's position in the batch
         self._unsent: dict[int, CompletionOutput] = {}  # by choice
         self._begun: set[int] = set()
-        self._generated = 0
+        self._prompt_tokens = sum(len(job.requests[0].prompt) for job in self._jobs)
+        self._generated = self._cached = 0
 
     @abstractmethod
     def make_jobs(self) -> list[Job]:
@@ -70,7 +71,8 @@ class Reply(Response, ABC, Generic[Asked]):
 
     async def gather(self, position: int, output: RequestOutput) -> None:
         """Fold new deltas into those that have yet to be sent."""
-        self._latest[position] = output
+        earlier, self._latest[position] = self._latest.get(position), output
+        self._cached += output.num_cached_tokens - (earlier.num_cached_tokens if earlier else 0)
         for delta in output.outputs:
             self._generated += len(delta.token_ids)
             index = position * self.request.n + delta.index
@@ -139,11 +141,9 @@ class Reply(Response, ABC, Generic[Asked]):
         return body
 
     def usage(self) -> Json:
-        prompt_tokens = sum(len(job.requests[0].prompt) for job in self._jobs)
-        cached_tokens = sum(output.num_cached_tokens for output in self._latest.values())
         return {
-            "prompt_tokens": prompt_tokens,
+            "prompt_tokens": self._prompt_tokens,
             "completion_tokens": self._generated,
-            "total_tokens": prompt_tokens + self._generated,
-            "prompt_tokens_details": {"cached_tokens": cached_tokens},
+            "total_tokens": self._prompt_tokens + self._generated,
+            "prompt_tokens_details": {"cached_tokens": self._cached},
         }
