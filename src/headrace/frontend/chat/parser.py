@@ -34,7 +34,7 @@ class Parser:
         self._scanner = Scanner()
         self._events: list[Event] = []
         self._index = -1
-        self._space = ""  # held until it is known what follows
+        self._space: list[str] = []  # held until it is known what follows
         self._gap = ""  # sets the next text off from an earlier message's
         self._after_mark = self._spoke = False
         self._reading = self._read(thinking)
@@ -200,15 +200,16 @@ class Parser:
             self._events.append(CallArguments(self._index, text))
 
     def _mark(self) -> None:
-        self._space, self._after_mark = "", True
+        self._space, self._after_mark = [], True
 
     def _trim(self, text: str) -> str:
         """What can be shown now, of the held whitespace and this text."""
-        text = text.lstrip() if self._after_mark else self._space + text
-        shown = text.rstrip()
-        self._space = text[len(shown) :]
-        self._after_mark &= not shown
-        return shown
+        text = text.lstrip() if self._after_mark else text
+        if not (shown := text.rstrip()):  # a model may write thousands of blanks in a row
+            self._space.append(text)
+            return ""
+        held, self._space, self._after_mark = self._space, [text[len(shown) :]], False
+        return "".join(held) + shown
 
     def _think(self, text: str) -> None:
         if shown := self._trim(text):
@@ -220,7 +221,7 @@ class Parser:
             self._spoke, self._gap = True, ""
 
     def _emit_text(self, text: str) -> None:
-        text, self._space = self._space + text, ""
+        text, self._space = "".join(self._space) + text, []
         if text:
             self._add_text(text)
 
