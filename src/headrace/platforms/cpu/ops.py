@@ -33,6 +33,7 @@ class TorchOps(Ops):
     plan_attention = staticmethod(attention.plan_attention)
     attend = staticmethod(attention.attend)
     constrain = staticmethod(sampling.constrain)
+    penalize = staticmethod(sampling.penalize)
     sample = staticmethod(sampling.sample)
 
 

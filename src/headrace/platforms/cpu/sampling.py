@@ -5,6 +5,7 @@ import torch
 from torch import Tensor
 
 from headrace.ops.sampling import SamplingTable, gumbel_noise, keep_mask
+from headrace.ops.slots import SlotTable
 from headrace.protocol.step import NO_TOKEN
 
 FIRST_SHORTLIST = 128
@@ -13,6 +14,29 @@ FIRST_SHORTLIST = 128
 def constrain(logits: Tensor, masks: Tensor, picks: Tensor) -> Tensor:
     forbidden = np.unpackbits(~masks[picks].numpy(), -1, logits.shape[1], "little")
     return logits.masked_fill(torch.from_numpy(forbidden.view(bool)), -torch.inf)
+
+
+def penalize(
+    logits: Tensor, params: SamplingTable, slots: Tensor, table: SlotTable, longest: int
+) -> Tensor:
+    """Each row reads its own tokens once, and its prompt only under a repetition penalty."""
+    result = logits.clone()
+    tokens, lengths, prompts = (x.numpy() for x in (table.tokens, table.lengths, table.prompt_lens))
+    penalties = params.repetition_penalty, params.frequency_penalty, params.presence_penalty
+    by_row = (penalty[slots].numpy() for penalty in penalties)
+    rows = zip(result.numpy(), slots.tolist(), *by_row, strict=True)
+    with np.errstate(over="ignore", invalid="ignore"):
+        for row, slot, repetition, frequency, presence in rows:
+            history = tokens[slot, : min(lengths[slot], longest)]
+            if repetition != 1:
+                seen = np.zeros(len(row), bool)
+                seen[history.astype(np.intp)] = True
+                found = row[at := seen.nonzero()[0]]
+                row[at] = np.where(found > 0, found / repetition, found * repetition)
+            if frequency or presence:
+                at, counts = np.unique(history[prompts[slot] :], return_counts=True)
+                row[at] = row[at] - frequency * counts.astype(np.float32) - presence
+    return result
 
 
 def sample(logits: Tensor, params: SamplingTable, slots: Tensor, lengths: Tensor) -> Tensor:
