@@ -78,7 +78,7 @@ async def send(subject: Subject, bodies: list[dict[str, Any]]) -> None:
 
 
 def asking(each: list[Any], answer: int, **fields: Any) -> list[dict[str, Any]]:
-    shared = {"max_tokens": answer, "ignore_eos": True, "temperature": 1} | fields
+    shared = {"max_tokens": answer, "ignore_eos": True, "temperature": 0} | fields
     return [shared | {"prompt": prompt} for prompt in each]
 
 
@@ -165,7 +165,8 @@ def server(model: list[str], root: Path) -> Iterator[Row]:
         for (case, usual), (_, large) in zip(times(subject, 1), times(subject, SCALE), strict=True):
             yield from ((f"{role}: {case}", "us", usual[role], large[role]) for role in usual)
     with serving([*model, '--speculative-config={"method": "suffix"}'], root) as subject:
-        usual, large = (answers(subject, PROMPT * scale) for scale in (1, SCALE))
+        # A greedy answer repeats itself, and then the drafter never has to search.
+        usual, large = (answers(subject, PROMPT * scale, temperature=1) for scale in (1, SCALE))
         yield "engine: answer after it, with drafts", "us", usual["engine"], large["engine"]
 
 

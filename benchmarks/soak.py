@@ -137,7 +137,8 @@ def soak(args: argparse.Namespace, extra: list[str], root: Path) -> int:
     config, shapes = TINY, Path(__file__).parent / "shapes"
     if args.shape:
         config = json.loads((shapes / args.shape / "config.json").read_text())
-    context, adapters = config["max_position_embeddings"], "adapters" not in args.without
+    context = args.max_model_len or config["max_position_embeddings"]
+    adapters = "adapters" not in args.without
     grpc = "grpc" not in args.without and all(map(find_spec, GRPC_MODULES))
     wanted = ["vllm:num_preemptions_total", "vllm:prefix_cache_hits_total"]
     # The stores of responses and of answers to draft from are small, so that they fill early.
@@ -166,6 +167,7 @@ def soak(args: argparse.Namespace, extra: list[str], root: Path) -> int:
         finally:
             if not whole:
                 print("The run was cut short.")
+            print(f"{args.shape or 'A tiny model'}, {args.clients} clients: {traffic}")
             passed = record.verdict()
         return 2 if subject.process.poll() is not None else int(not (passed and whole))
 
@@ -174,6 +176,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.formatter_class = argparse.RawDescriptionHelpFormatter
     parser.add_argument("--shape", help="a dense model under shapes/. Default: a tiny one")
+    parser.add_argument("--max-model-len", type=int, help="Default: the model's whole context")
     parser.add_argument("--requests", type=int, default=10_000, help="apart from the bursts")
     parser.add_argument("--seconds", type=float, help="of traffic, in place of --requests")
     parser.add_argument("--clients", type=int, default=64)
