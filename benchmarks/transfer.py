@@ -5,6 +5,7 @@ evicts the last. Exits with 1 if pages did not come, or host memory is not three
 """
 
 import argparse
+import hashlib
 import os
 import random
 import secrets
@@ -28,6 +29,14 @@ def first_token(llm: LLM, prompt: list[int]) -> tuple[float, int, list[int]]:
     started = time.perf_counter()
     (output,) = llm.generate({"prompt_token_ids": prompt}, FIRST_TOKEN, use_tqdm=False)
     return time.perf_counter() - started, output.num_cached_tokens, output.outputs[0].token_ids
+
+
+def hashing_rate() -> float:
+    """GiB a second on one core. Both sides of a link hash all that crosses it."""
+    content = os.urandom(1 << 25)
+    started = time.thread_time()
+    hashlib.sha256(content)
+    return len(content) / 2**30 / (time.thread_time() - started)
 
 
 def main() -> int:
@@ -80,6 +89,7 @@ def main() -> int:
         r[2] for r in runs["From a peer's host memory"]
     ]
     print(f"Host memory is {gain:.1f} times faster. All moved: {moved}. Same tokens: {same}.")
+    print(f"Each of {os.cpu_count()} cores hashes {hashing_rate():.2f} GiB a second.")
     return int(gain < TARGET or not moved or not same)
 
 

@@ -13,7 +13,7 @@ from headrace.config.engine import EngineConfig
 from headrace.config.transfer import SECRET, check_transfer
 from headrace.engine.transfer import frames, peers
 from headrace.engine.transfer.link import LENGTHS, Link, LinkError
-from headrace.engine.transfer.messages import End, Question
+from headrace.engine.transfer.messages import Assist, End, Question
 from headrace.errors import StartupError
 from headrace.protocol.request import Request
 from tests.checkpoints import random_prompts, write_checkpoint
@@ -203,6 +203,45 @@ def test_what_does_not_come_whole_is_computed(
         assert answer_of(engine, reference, seed=after).cached_tokens == cached
     assert engine.load.traffic.failures == 1
     assert re.search(f"Prefill at {address} failed, so it is done here: .*{cause}", caplog.text)
+
+
+@pytest.mark.parametrize("fault", [None, "forged", "turned away", "aborted"])
+def test_a_large_fetch_crosses_on_several_links(
+    llama, reference, producer, monkeypatch, caplog, fault
+):
+    links, receive, send = set(), frames.Frames.receive, Link.send
+    together = threading.Barrier(1 if fault == "turned away" else 3, timeout=60)
+
+    def meet(self, link, run):
+        if link not in links:
+            links.add(link)
+            together.wait()
+        if fault == "forged" and "assistant" in threading.current_thread().name:
+            link._in.next(b"")
+        if fault == "aborted":
+            for errand in [*engine.scheduler._transfers._fetches]:
+                errand.cancel()
+        receive(self, link, run)
+
+    def deal(link, message, payload=None):
+        if fault == "turned away" and isinstance(message, Assist):
+            link.cut("no room")
+        send(link, message, payload)
+        if payload and link not in dealt:  # so that no link takes all the frames
+            dealt.add(link)
+            dealers.wait()
+
+    dealt, dealers = set(), threading.Barrier(together.parties, timeout=60)
+    monkeypatch.setattr(peers, "BYTES_PER_LINK", 3 * PAGE)
+    monkeypatch.setattr(frames.Frames, "receive", meet)
+    monkeypatch.setattr(Link, "send", deal)
+    engine = consumer(llama, producer)
+    answer = answer_of(engine, reference, seed=1000 + len(fault or ""))
+    assert len(links) == together.parties
+    assert engine.load.traffic.failures == (fault == "forged")
+    assert ("fails authentication" in caplog.text) == (fault == "forged")
+    if fault != "aborted":
+        assert (answer.cached_tokens == 144) == (fault != "forged")
 
 
 def test_a_dead_peer_is_left_alone_for_another(llama, reference, producer, monkeypatch):

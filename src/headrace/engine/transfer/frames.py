@@ -31,13 +31,19 @@ class Frames:
         for _ in range(BUFFERS):
             self._buffers.put(mover.host_memory(self._size))
 
-    def send(self, link: Link, blocks: list[Block]) -> None:
+    def size_of(self, blocks: list[Block]) -> int:
+        return sum(self._width(_kind(block)) for block in blocks)
+
+    def divide(self, blocks: list[Block]) -> Iterator[list[Block]]:
+        """Into runs that each make a frame."""
         for kind, group in groupby(sorted(blocks, key=_kind), _kind):
             alike, most = [*group], self._size // max(1, self._width(kind))
-            for run in (alike[first : first + most] for first in range(0, len(alike), most)):
-                with self._rows(run) as rows:
-                    self._mover.read(_moves(run), rows)
-                    link.send(Computed([block.name for block in run]), raw(rows))
+            yield from (alike[first : first + most] for first in range(0, len(alike), most))
+
+    def send(self, link: Link, run: list[Block]) -> None:
+        with self._rows(run) as rows:
+            self._mover.read(_moves(run), rows)
+            link.send(Computed([block.name for block in run]), raw(rows))
 
     def receive(self, link: Link, run: list[Block]) -> None:
         """Read the payload of the message that named these. Only a whole one reaches the device."""

@@ -12,6 +12,7 @@ Nothing is encrypted.
 
 import hashlib
 import hmac
+import os
 import secrets
 import socket
 import struct
@@ -23,13 +24,14 @@ from typing import Any, Self
 
 import msgspec
 
-GREETING = b"headrace kv 1\n"
+GREETING = b"headrace kv 2\n"
 NONCE = TAG = 32
 LENGTHS = struct.Struct("<QQ")
 MOST_MESSAGE_BYTES = 256 << 20  # a prompt, with the pixels of its pictures
 PIECE = 2 << 20  # a payload is hashed by pieces, on several cores, while it crosses
+MOST_HASHERS = 16  # hashing costs more than all the rest of a transfer
 
-_hashers = ThreadPoolExecutor(4, "link-hasher")
+_hashers = ThreadPoolExecutor(min(MOST_HASHERS, os.cpu_count() or 1), "link-hasher")
 
 
 class LinkError(Exception):

@@ -26,6 +26,13 @@ class Prefill(Call, tag=True):
     prompt: list[int]
     priority: int
     wanted: list[Name]
+    ticket: bytes  # by which an `Assist` names this call
+
+
+class Assist(Struct, tag=True):
+    """Send some of the blocks of a `Prefill` that has begun to be answered on another link."""
+
+    ticket: bytes
 
 
 class Encode(Call, tag=True):
@@ -45,10 +52,10 @@ class Encoded(Struct, tag=True):
 
 
 class End(Struct, tag=True):
-    """Nothing more will come, though not all has."""
+    """Nothing more will come on this link."""
 
     refusal: str | None = None
 
 
-Question = Hello | Prefill | Encode
+Question = Hello | Prefill | Assist | Encode
 Answer = Hello | Computed | Encoded | End

@@ -2,12 +2,14 @@
 
 import hashlib
 import logging
+import secrets
 import socket
 import threading
 import time
 from array import array
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 
@@ -17,7 +19,15 @@ from headrace.config.transfer import KVTransfer, split_address
 from headrace.engine.transfer.frames import Frames, raw
 from headrace.engine.transfer.identity import introduce
 from headrace.engine.transfer.link import Link, LinkError
-from headrace.engine.transfer.messages import Answer, Computed, Encode, Encoded, End, Prefill
+from headrace.engine.transfer.messages import (
+    Answer,
+    Assist,
+    Computed,
+    Encode,
+    Encoded,
+    End,
+    Prefill,
+)
 from headrace.engine.transfer.site import Site
 from headrace.protocol.request import Media, Request
 from headrace.protocol.transfer import Block, Connector, Name, Transfer
@@ -29,6 +39,9 @@ REST_SECONDS = 5.0  # for which a peer that has failed is left alone
 PREFIX_TOKENS = 256  # prompts that agree in these go to the same peer
 SLACK_TOKENS = 4096  # unless it has so much more to do than another
 MOST_LEVELS = 16  # an encoding is a few hidden states wide
+# A link copies, sends and checks one frame at a time, so a large fetch opens more of them.
+ASSISTANTS = 5  # such links, for all fetches together: many fetches are parallel as they are
+BYTES_PER_LINK = 32 << 20
 
 
 class DeclinedError(LinkError):
@@ -67,15 +80,29 @@ class Pool:
 
 
 class Errand(Transfer):
-    """A transfer that another thread may call off."""
+    """A call to a peer, which another thread may call off."""
 
-    link: Link | None = None
-    cancelled = False
+    def __init__(self, peer: Peer, seconds: float) -> None:
+        super().__init__()
+        self.peer, self.seconds = peer, seconds
+        self.cancelled, self.deadline = False, 0.0
+        self._links: list[Link] = []
+        self._cause = ""
 
     def cancel(self) -> None:
         self.cancelled = True
-        if self.link:
-            self.link.cut("the request was aborted")
+        self.cut("the request was aborted")
+
+    def cut(self, cause: str) -> None:
+        """Its links, and any that it gets later. The first cause stands."""
+        self._cause = self._cause or cause
+        for link in self._links:
+            link.cut(self._cause)
+
+    def add(self, link: Link) -> None:
+        self._links.append(link)
+        if self._cause:
+            link.cut(self._cause)
 
 
 class Peers(Connector):
@@ -87,6 +114,7 @@ class Peers(Connector):
         self._prefill, self._encode = Pool(settings.prefill_peers), Pool(settings.encode_peers)
         self._frames = Frames(site.mover)
         self._callers = ThreadPoolExecutor(site.ready.capacity.max_num_seqs, "peer-caller")
+        self._assistants = ThreadPoolExecutor(ASSISTANTS, "peer-assistant")
 
     def serves(self, request: Request, tokens: int) -> bool:
         # What a peer asked for, under a negative id, is not passed on: two might ask each other.
@@ -98,11 +126,10 @@ class Peers(Connector):
 
     def fetch(self, request: Request, blocks: list[Block]) -> Transfer:
         names, salt, prompt = [block.name for block in blocks], request.cache_salt, request.prompt
-        call = Prefill(
-            self._settings.timeout, salt, [*request.media], prompt, request.priority, names
-        )
+        seconds, ticket = self._settings.timeout, secrets.token_bytes(16)
+        call = Prefill(seconds, salt, [*request.media], prompt, request.priority, names, ticket)
         topic = salt.encode() + array("i", prompt[:PREFIX_TOKENS]).tobytes()
-        read = partial(self._read_blocks, dict(blocks))
+        read = partial(self._gather, blocks, Assist(ticket))
         return self._begin(self._prefill, topic, len(prompt), call, read)
 
     def encodes(self, request: Request, item: Media) -> bool:
@@ -122,36 +149,27 @@ class Peers(Connector):
         topic: bytes,
         tokens: int,
         call: Prefill | Encode,
-        read: Callable[[Link, Transfer], None],
+        read: Callable[[Link, Errand], None],
     ) -> Transfer:
-        peer, errand = pool.take(topic, tokens), Errand()
+        errand = Errand(pool.take(topic, tokens), call.seconds)
 
         def run() -> None:
             try:
-                self._call(peer, call, read, errand)
+                self._call(call, read, errand)
             finally:
-                pool.give_back(peer, tokens)
+                pool.give_back(errand.peer, tokens)
 
         errand.work = self._callers.submit(run)
         return errand
 
     def _call(
-        self,
-        peer: Peer,
-        call: Prefill | Encode,
-        read: Callable[[Link, Transfer], None],
-        errand: Errand,
+        self, call: Prefill | Encode, read: Callable[[Link, Errand], None], errand: Errand
     ) -> None:
-        patience = min(GREETING_SECONDS, call.seconds)
+        peer = errand.peer
         try:
-            address = split_address(peer.address)
-            with Link(socket.create_connection(address, patience), Answer) as link:
-                link.limit(patience)
-                self._introduce(link)
-                errand.link = link  # not before, or the peer would take an abort for a stranger
-                if errand.cancelled:
-                    return
-                link.limit(call.seconds)
+            with self._connect(errand) as link:
+                errand.deadline = time.monotonic() + errand.seconds
+                link.limit(errand.seconds)
                 link.send(call)
                 read(link, errand)
         except (LinkError, OSError, UnicodeError) as error:
@@ -163,17 +181,59 @@ class Peers(Connector):
             job = type(call).__name__
             logger.warning("%s at %s failed, so it is done here: %s", job, peer.address, error)
 
-    def _read_blocks(self, wanted: dict[Name, int], link: Link, transfer: Transfer) -> None:
-        while wanted:
-            answer = link.receive()
-            if not isinstance(answer, Computed):
-                raise _unexpected(answer)
-            try:
-                run = [Block(name, wanted.pop(name)) for name in answer.names]
-            except KeyError:
-                raise LinkError("it sent a block that was not asked for") from None
-            self._frames.receive(link, run)
-            transfer.arrived += run
+    @contextmanager
+    def _connect(self, errand: Errand) -> Iterator[Link]:
+        patience = min(GREETING_SECONDS, errand.seconds)
+        address = split_address(errand.peer.address)
+        with Link(socket.create_connection(address, patience), Answer) as link:
+            link.limit(patience)
+            self._introduce(link)
+            errand.add(link)  # not before, or the peer would take an abort for a stranger
+            yield link
+
+    def _gather(self, blocks: list[Block], assist: Assist, link: Link, errand: Errand) -> None:
+        wanted, first = dict(blocks), link.receive()  # by which time the peer knows the ticket
+        more = min(ASSISTANTS, self._frames.size_of(blocks) // BYTES_PER_LINK - 1)
+        work = partial(self._assist, wanted, assist, errand)
+        assistants = [self._assistants.submit(work) for _ in range(more)]
+        try:
+            end = self._read_blocks(wanted, link, errand, first)
+        finally:  # nothing may write the blocks once the errand is over
+            wait(began := [each for each in assistants if not each.cancel()])
+        for each in began:
+            each.result()
+        if wanted:
+            raise _unexpected(end)
+
+    def _assist(self, wanted: dict[Name, int], assist: Assist, errand: Errand) -> None:
+        asked = False
+        try:
+            with self._connect(errand) as link:
+                link.limit(errand.deadline - time.monotonic())
+                link.send(assist)
+                asked = True
+                self._read_blocks(wanted, link, errand, link.receive())
+        except (LinkError, OSError):
+            if asked:  # or else the other links carry everything
+                raise
+
+    def _read_blocks(
+        self, wanted: dict[Name, int], link: Link, errand: Errand, answer: Answer
+    ) -> Answer:
+        """Takes from `wanted` the blocks that come. Returns the answer that follows them."""
+        try:
+            while isinstance(answer, Computed):
+                try:
+                    run = [Block(name, wanted.pop(name)) for name in answer.names]
+                except KeyError:
+                    raise LinkError("it sent a block that was not asked for") from None
+                self._frames.receive(link, run)
+                errand.arrived.extend(run)
+                answer = link.receive()
+        except Exception as error:
+            errand.cut(str(error))  # what lies past a lost frame is of no use
+            raise
+        return answer
 
     def _read_items(self, call: Encode, link: Link, transfer: Transfer) -> None:
         assert self._runner
@@ -188,6 +248,7 @@ class Peers(Connector):
             link.read_payload(raw(encoding))
             self._runner.encodings.received[call.cache_salt, item.key] = encoding
             transfer.encodings.append(encoding)
+        link.receive()  # the end
 
 
 def _unexpected(answer: Answer) -> LinkError:

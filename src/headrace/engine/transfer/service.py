@@ -1,7 +1,7 @@
 """A producer's connector: it listens for peers, and prefills and encodes for them.
 
 Each call has a thread, which does all that may wait. The engine's thread takes calls up in
-`attend`, and hands each what there is to send.
+`attend`, and hands each what there is to send. Calls that assist another take from the same outbox.
 """
 
 import logging
@@ -10,6 +10,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from itertools import count
 from queue import Empty, SimpleQueue
@@ -22,7 +23,7 @@ from headrace.config.transfer import KVTransfer
 from headrace.engine.transfer.frames import Frames, raw
 from headrace.engine.transfer.identity import introduce
 from headrace.engine.transfer.link import Link, LinkError
-from headrace.engine.transfer.messages import Encode, Encoded, End, Prefill, Question
+from headrace.engine.transfer.messages import Assist, Encode, Encoded, End, Prefill, Question
 from headrace.engine.transfer.site import Site
 from headrace.errors import StartupError
 from headrace.protocol.request import Request, Update
@@ -38,8 +39,8 @@ WATCH_SECONDS = 0.25  # between looks at whether a caller that is kept waiting h
 
 
 class Parcel(NamedTuple):
-    blocks: list[Block]
-    transfer: Transfer
+    run: list[Block]  # one frame's
+    release: Callable[[], None]  # to be called once, whether it is sent or not
 
 
 class Job:
@@ -66,6 +67,7 @@ class Service(Connector):
         self._introduce = partial(introduce, secret=secret, identity=identity, calling=False)
         self._news = SimpleQueue[Job]()  # each comes twice: when it begins, and when it is over
         self._jobs: dict[int, Job] = {}
+        self._tickets: dict[bytes, Job] = {}  # kept by the calls' threads
         self._encoding: deque[Job] = deque()
         self._ids, self._room = count(-1, -1), threading.Semaphore(MOST_CALLS)
         host, port = settings.kv_ip, settings.kv_port
@@ -100,6 +102,7 @@ class Service(Connector):
             else:
                 job.outbox.put(encoding)
             if not job.unencoded:
+                job.outbox.put(End())
                 self._encoding.popleft()
 
     def follow(self, updates: list[Update]) -> list[Update]:
@@ -114,8 +117,17 @@ class Service(Connector):
         if not job or not (wanted := [block for block in blocks if block.name in job.wanted]):
             return None
         job.wanted.difference_update(block.name for block in wanted)
-        job.outbox.put(parcel := Parcel(wanted, Transfer()))
-        return parcel.transfer
+        runs, transfer, released = [*self._frames.divide(wanted)], Transfer(), count(1)
+
+        def release() -> None:
+            if next(released) == len(runs):
+                transfer.work.set_result(None)
+
+        for run in runs:
+            job.outbox.put(Parcel(run, release))
+        if not job.wanted:
+            job.outbox.put(End())
+        return transfer
 
     def _open(self, job: Job, scheduler: Scheduler) -> None:
         self._jobs[job.id] = job
@@ -130,9 +142,11 @@ class Service(Connector):
         scheduler.abort(job.id)
         if job in self._encoding:
             self._encoding.remove(job)
-        while not job.outbox.empty():
-            if isinstance(unsent := job.outbox.get(), Parcel):
-                unsent.transfer.work.set_result(None)
+        with suppress(Empty):
+            while True:
+                if isinstance(unsent := job.outbox.get_nowait(), Parcel):
+                    unsent.release()
+        job.outbox.put(End())  # for calls that still assist it
 
     def _accept(self) -> None:
         while self._room.acquire() and self.listener.fileno() >= 0:
@@ -152,43 +166,59 @@ class Service(Connector):
                 self._introduce(link)
                 level = logging.INFO  # a caller leaves whenever its own client does
                 link.limit(CALL_SECONDS)
-                if not isinstance(call := link.receive(), Prefill | Encode):
-                    raise LinkError("it asked for nothing")
-                link.limit(call.seconds)
-                if refusal := self._refusal(call):
-                    link.send(End(refusal))
-                else:
-                    self._serve(link, Job(next(self._ids), call))
+                match call := link.receive():
+                    case Assist(ticket):
+                        self._assist(link, self._tickets.get(ticket))
+                    case Prefill() | Encode():
+                        self._serve(link, call)
+                    case _:
+                        raise LinkError("it asked for nothing")
         except (LinkError, OSError) as error:
             logger.log(level, "A call from %s ended early: %s", host, error)
         finally:
             self._room.release()
 
-    def _serve(self, link: Link, job: Job) -> None:
-        self._tell(job)
+    def _serve(self, link: Link, call: Prefill | Encode) -> None:
+        link.limit(call.seconds)
+        if refusal := self._refusal(call):
+            link.send(End(refusal))
+            return
+        self._tell(job := Job(next(self._ids), call))
         try:
-            left = len(job.call.wanted if isinstance(job.call, Prefill) else job.call.media)
-            while left:
-                try:
-                    ready = job.outbox.get(timeout=WATCH_SECONDS)
-                except Empty:
-                    link.check_open()
-                    continue
-                if isinstance(ready, End):
-                    link.send(ready)
-                    break
-                if isinstance(ready, Parcel):
-                    try:
-                        self._frames.send(link, ready.blocks)
-                    finally:
-                        ready.transfer.work.set_result(None)
-                    left -= len(ready.blocks)
-                else:
-                    encoding = ready()[0].contiguous()
-                    link.send(Encoded(encoding.shape[1]), raw(encoding))
-                    left -= 1
+            if isinstance(call, Prefill):
+                self._tickets[call.ticket] = job
+            self._deliver(link, job)
         finally:
+            if isinstance(call, Prefill):
+                self._tickets.pop(call.ticket, None)
             self._tell(job)
+
+    def _assist(self, link: Link, job: Job | None) -> None:
+        if job:
+            link.limit(job.call.seconds)
+            self._deliver(link, job)
+        else:  # it is over already
+            link.send(End())
+
+    def _deliver(self, link: Link, job: Job) -> None:
+        while True:
+            try:
+                ready = job.outbox.get(timeout=WATCH_SECONDS)
+            except Empty:
+                link.check_open()
+                continue
+            if isinstance(ready, End):
+                job.outbox.put(ready)  # for the other links
+                link.send(ready)
+                return
+            if isinstance(ready, Parcel):
+                try:
+                    self._frames.send(link, ready.run)
+                finally:
+                    ready.release()
+            else:
+                encoding = ready()[0].contiguous()
+                link.send(Encoded(encoding.shape[1]), raw(encoding))
 
     def _tell(self, job: Job) -> None:
         self._news.put(job)
