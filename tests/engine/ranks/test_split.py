@@ -220,23 +220,32 @@ def test_every_stage_has_a_step_of_its_own(split, dense):
 
 
 @pytest.mark.parametrize(("stages", "drafts"), [(2, False), (1, True)])
-def test_every_rank_follows_a_grammar(split, dense, stages, drafts):
-    def answers(engine):
-        engine.learn(Vocabulary((dense / "tokenizer.json").read_bytes(), VOCAB, [2]))
-        tokens = {0: [], 1: [], 2: []}
+def test_every_rank_follows_a_grammar_and_outlives_its_process(split, dense, stages, drafts):
+    def answers(fatal):
+        tokens, errors = {0: [], 1: [], 2: []}, {}
         for number, prompt in enumerate(random_prompts(5, 9, 4)):
             constraint = Constraint("start: /[ab]{12}/") if number else None
             engine.add(Request(number, prompt, 8, constraint=constraint))
         while not engine.idle:
             for update in engine.step():
                 tokens[update.id] += update.tokens
-        return tokens
+                errors |= {update.id: update.error} if update.error else {}
+            if fatal and (tokens[1] or tokens[2]) and (process := engine._constraints._process):
+                process.child.process.kill()
+                process.child.process.wait()
+        assert engine.load.pages_in_use == 0
+        return tokens, errors
 
     drafter = {"speculative_config": {"model": str(dense), "self_tuning": False}} if drafts else {}
-    found, tokenizer = answers(split(dense, 2, stages, **drafter)), Tokenizer(dense)
+    engine, tokenizer = split(dense, 2, stages, **drafter), Tokenizer(dense)
+    engine.learn(Vocabulary((dense / "tokenizer.json").read_bytes(), VOCAB, [2]))
+    (cut_short, errors), (found, none) = answers(fatal=True), answers(fatal=False)
     allowed = {*tokenizer.encode("a"), *tokenizer.encode("b")}
     assert {*found[1], *found[2]} <= allowed and not {*found[0]} <= allowed
-    assert [len(tokens) for tokens in found.values()] == [8, 8, 8]
+    assert [len(tokens) for tokens in found.values()] == [8, 8, 8] and not none
+    assert errors.keys() == {1, 2} and all("process has stopped" in e for e in errors.values())
+    assert cut_short[0] == found[0]
+    assert all(tokens == found[number][: len(tokens)] for number, tokens in cut_short.items())
 
 
 def test_a_rank_that_lacks_the_front_ends_folder_finds_the_model_itself(split, tmp_path):
