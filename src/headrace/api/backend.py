@@ -4,7 +4,13 @@ import asyncio
 import copy
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import AbstractContextManager, asynccontextmanager
+from contextlib import (
+    AbstractAsyncContextManager,
+    AbstractContextManager,
+    asynccontextmanager,
+    nullcontext,
+)
+from typing import Protocol
 
 from headrace.api.faults import MODEL_NOT_FOUND, TimedOut
 from headrace.api.tenancy.tenant import Tenant
@@ -30,6 +36,14 @@ DeliverEvents = Callable[[list[Event]], Awaitable[None]]
 """Takes the events that are new, of which there is at least one."""
 Observe = Callable[[Job, float], AbstractContextManager[Callable[[RequestOutput], None]]]
 """Takes a job and the monotonic time of its arrival, and is shown its outputs while it runs."""
+
+
+class Lender(Protocol):
+    """A server's models: one `Backend`, or several that come and go."""
+
+    def lend(self, model: str | None) -> AbstractAsyncContextManager["Backend"]: ...
+
+    def abort(self, name: str) -> bool: ...
 
 
 class Backend:
@@ -63,6 +77,9 @@ class Backend:
             message = f"There is no {asked} here. This server has {served}."
             raise RequestError(message, "model", MODEL_NOT_FOUND)
         return self
+
+    def lend(self, model: str | None) -> AbstractAsyncContextManager["Backend"]:
+        return nullcontext(self)
 
     def check_model(self, model: str | None) -> None:
         """A request may leave the model out."""

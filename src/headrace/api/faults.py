@@ -20,6 +20,7 @@ TOO_SLOW = "body_timeout"
 TOO_LARGE = "request_too_large"
 RATE_LIMITED = "rate_limit_exceeded"
 OVERLOADED = "server_overloaded"
+UNAVAILABLE = "model_unavailable"
 STATUS_OF_CODE: dict[str | None, int] = {
     BAD_KEY: 401,
     NOT_ADMIN: 403,
@@ -28,6 +29,7 @@ STATUS_OF_CODE: dict[str | None, int] = {
     TOO_LARGE: 413,
     RATE_LIMITED: 429,
     OVERLOADED: 503,
+    UNAVAILABLE: 503,
 }
 
 

@@ -11,10 +11,13 @@ from typing import Annotated
 
 import tyro
 
-from headrace.cli.flags import checked, parse
+from headrace.cli.flags import Parsed, checked, parse_with_models
+from headrace.config.catalog import CATALOG_SETTINGS, ENTRY_KINDS, read_catalog
 from headrace.config.engine import EngineConfig
 from headrace.config.keys import read_tenants
 from headrace.config.server import ServerConfig
+from headrace.errors import StartupError
+from headrace.log import configure_logging
 from headrace.serving.cors import cors_options
 from headrace.serving.listener import listen, reserve_for_grpc
 from headrace.serving.monitoring.otlp import find_exporter
@@ -39,9 +42,9 @@ class Flags:
     engine: Engine
 
 
-def _parse(arguments: Sequence[str]) -> Flags:
+def _parse(arguments: Sequence[str]) -> Parsed[Flags]:
     try:
-        return parse("serve", Flags, arguments)
+        return parse_with_models("serve", Flags, arguments, ENTRY_KINDS)
     except SystemExit as stop:
         named = any(word.replace("_", "-").startswith(NAMES_FLAG) for word in arguments)
         if stop.code and named and arguments[0].startswith("-"):
@@ -50,9 +53,18 @@ def _parse(arguments: Sequence[str]) -> Flags:
         raise
 
 
+def _import_the_server() -> None:
+    import_module("headrace.serving.app")
+    import_module("headrace.serving.server")
+
+
 def run(arguments: Sequence[str]) -> None:
-    flags = _parse(arguments)
+    flags, models = _parse(arguments)
     server, engine = checked(ServerConfig, flags.server), checked(EngineConfig, flags.engine)
+    entries = read_catalog(server, engine, models) if models else None
+    for name in CATALOG_SETTINGS:
+        if not entries and getattr(server, name) != getattr(ServerConfig, name):
+            raise StartupError(f"{name} is for the list of models in a --config file.")
     if server.otlp_traces_endpoint:
         find_exporter(server.otlp_traces_endpoint)  # or its fault would wait for the model
     keys = read_tenants(server.keys_file, server.api_key)
@@ -65,17 +77,30 @@ def run(arguments: Sequence[str]) -> None:
         reserve_for_grpc(server.host, server.grpc_port) as grpc_port,
         ExitStack() as stack,
     ):
+        if entries:
+            from headrace.serving.server import Server
+            from headrace.serving.shelf.app import build_shelf
+            from headrace.serving.tenants import Tenants
+
+            configure_logging(engine.log_level, engine.log_format)
+            app, shelf = build_shelf(server, entries, tenants := Tenants(server, keys))
+            with closing(shelf):
+                Server(server, app, shelf, tenants).run_on(listener, grpc_port)
+            return
+
         from headrace.frontend.dispatcher import SERVER_RESTARTS, Dispatcher
         from headrace.frontend.streams import Streams
 
         # The engine takes seconds to import torch, in which this process would only wait.
-        importing = threading.Thread(target=import_module, args=["headrace.serving.server"])
+        importing = threading.Thread(target=_import_the_server)
         importing.start()
         # A failed start waits for it too, because some modules refuse to load during the exit.
         stack.callback(importing.join)
         with closing(Streams(Dispatcher(engine, SERVER_RESTARTS))) as streams:
             importing.join()
+            from headrace.serving.app import build_app
             from headrace.serving.server import Server
             from headrace.serving.tenants import Tenants
 
-            Server(server, streams, Tenants(server, keys)).run_on(listener, grpc_port)
+            app = build_app(server, streams, tenants := Tenants(server, keys))
+            Server(server, app, streams, tenants).run_on(listener, grpc_port)

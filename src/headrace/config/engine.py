@@ -109,6 +109,8 @@ class EngineConfig:
     """Record no GPU graphs or CPU replays: a quicker start and slower steps."""
     gpu_memory_utilization: Annotated[float, Meta(gt=0, le=1)] = 0.92
     """The share of the GPU's memory that this engine may take."""
+    max_memory_bytes: Annotated[int, Meta(ge=1)] | None = None
+    """The device memory that the model plans for, in all its ranks and replicas together."""
     kv_cache_memory_bytes: Annotated[int, Meta(ge=1)] | None = None
     """The size of the KV cache. Default: what the memory plan leaves."""
     kv_offloading_size: Annotated[float, Meta(gt=0, le=2**20)] | None = None
@@ -133,3 +135,8 @@ class EngineConfig:
     """Progress bars show at info and below."""
     log_format: Literal["text", "json"] = "text"
     """json makes each line of stderr an object, for a log collector."""
+
+    @property
+    def memory_for_each_rank(self) -> int | None:
+        ranks = self.tensor_parallel_size * self.pipeline_parallel_size * self.data_parallel_size
+        return self.max_memory_bytes and max(1, self.max_memory_bytes // ranks)

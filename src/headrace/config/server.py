@@ -66,3 +66,9 @@ class ServerConfig:
     """LoRA adapters that requests may name as their model, each as NAME=PATH."""
     allowed_lora_path: Text | None = None
     """A folder from which clients may load LoRA adapters, and so unload any. Default: none."""
+    memory_budget_bytes: Annotated[int, Meta(ge=1)] | None = None
+    """The device memory that the models of a config file share."""
+    model_idle_timeout: Annotated[float, Meta(ge=0, le=2**31)] = 900
+    """Seconds without a request, after which one of those models is stopped. 0 means never."""
+    model_wait_timeout: Annotated[float, Meta(gt=0, le=2**31)] = 300
+    """Seconds that a request waits for one of those models to find room and load."""

@@ -57,6 +57,10 @@ class Streams:
     def idle(self) -> bool:
         return not self._by_name
 
+    @property
+    def failure(self) -> str | None:
+        return self.dispatcher.engine.failure
+
     def watch(self) -> None:
         """Read the engines' reports on the running loop. `open` does this if nothing else has."""
         loop = asyncio.get_running_loop()
@@ -97,6 +101,11 @@ class Streams:
     def close(self) -> None:
         self._unwatch()
         self.dispatcher.close()
+
+    async def aclose(self) -> None:
+        """With no request open. A process that holds much memory takes seconds to go."""
+        self._unwatch()
+        await asyncio.to_thread(self.dispatcher.close)
 
     def _pump(self) -> None:
         self.dispatcher.pump(wait=False)

@@ -45,6 +45,8 @@ class AcceleratorPlatform(Platform):
         self.default_max_num_seqs = 512 if total >= LARGE_DEVICE else 128
         self.default_max_num_batched_tokens = 8192 if total >= LARGE_DEVICE else 2048
         self._allowance = int(total * config.gpu_memory_utilization)
+        if (most := config.memory_for_each_rank) and most < self._allowance:
+            self._allowance, self.memory_remedy = most, "raise max_memory_bytes"
         self._working_memory = 0
         if not self._has_bfloat16():
             self.dtypes = (torch.float32, torch.float16)

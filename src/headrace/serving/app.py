@@ -1,10 +1,10 @@
 """The web application: every route that the server has, behind its key."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from functools import cache
 
-from fastapi import FastAPI, Request, Response
+from fastapi import APIRouter, FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
@@ -17,7 +17,7 @@ from headrace.api.http import json_response
 from headrace.api.openai.errors import error_response
 from headrace.api.openai.lora import load_modules, lora_routes
 from headrace.api.openai.pooling import pooling_routes
-from headrace.api.openai.responses.routes import responses_routes
+from headrace.api.openai.responses.routes import responses_routes, stored_response_routes
 from headrace.api.openai.routes import openai_routes
 from headrace.api.openai.tokenizing import tokenizer_routes
 from headrace.api.openai.transcriptions import transcription_routes
@@ -39,29 +39,53 @@ def build_app(config: ServerConfig, streams: Streams, tenants: Tenants | None = 
     names = config.served_model_name or (dispatcher.config.model,)
     monitor = Monitor(config)
     metrics = monitor.watch(names[0], dispatcher)
+    backend = Backend(names, streams, metrics.observe)
+    metrics.adapters = backend.adapters
+    load_modules(backend, config.lora_modules)
+    probes = Probes(lambda: dispatcher.engine.outage)
+    routes = model_routes(backend, config)
+    # It watches from the start, so that an engine which dies while idle is noticed too.
+    app = surround(routes, config, tenants, monitor, probes, lambda: streams.watch())
+    app.state.backend = backend
+    return app
+
+
+def model_routes(backend: Backend, config: ServerConfig) -> APIRouter:
+    router = APIRouter()
+    router.include_router(openai_routes(backend))
+    router.include_router(responses_routes(backend))
+    router.include_router(anthropic_routes(backend))
+    router.include_router(tokenizer_routes(backend))
+    router.include_router(pooling_routes(backend))
+    router.include_router(transcription_routes(backend, config))
+    if config.allowed_lora_path:
+        router.include_router(lora_routes(backend, config.allowed_lora_path))
+    return router
+
+
+def surround(
+    routes: APIRouter,
+    config: ServerConfig,
+    tenants: Tenants,
+    monitor: Monitor,
+    probes: Probes,
+    begin: Callable[[], None],
+) -> FastAPI:
+    """Adds what spans all models. `begin` is called on the event loop, before any request."""
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-        streams.watch()  # so that an engine which dies while idle is noticed too
+        begin()
         yield
         monitor.close()
 
     # FastAPI's own document would bring docs pages, whose scripts come from a CDN.
     app = FastAPI(lifespan=lifespan, openapi_url=None)
-    backend = app.state.backend = Backend(names, streams, metrics.observe)
-    metrics.adapters = backend.adapters
+    app.state.probes = probes
     app.include_router(page_routes())
-    app.include_router(openai_routes(backend))
-    app.include_router(responses_routes(backend))
-    app.include_router(anthropic_routes(backend))
-    app.include_router(tokenizer_routes(backend))
-    app.include_router(pooling_routes(backend))
-    app.include_router(transcription_routes(backend, config))
-    probes = app.state.probes = Probes(dispatcher)
+    app.include_router(routes)
+    app.include_router(stored_response_routes())
     app.include_router(probes.routes())
-    load_modules(backend, config.lora_modules)
-    if config.allowed_lora_path:
-        app.include_router(lora_routes(backend, config.allowed_lora_path))
     app.include_router(tenants.routes())
     app.add_middleware(Guard, tenants=tenants)
     if tenants.keyed:

@@ -9,7 +9,7 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from headrace.api.backend import Backend
+from headrace.api.backend import Lender
 from headrace.api.faults import LARGEST_BODY_BYTES
 from headrace.api.grpc.schema import inference_service
 from headrace.api.grpc.service import Inference
@@ -30,11 +30,11 @@ OPTIONS = [
 class GrpcServer:
     """Make it on the loop that is to run it."""
 
-    def __init__(self, backend: Backend, tenants: Tenants, probes: Probes) -> None:
+    def __init__(self, models: Lender, tenants: Tenants, probes: Probes) -> None:
         guards = [IdentifyCall(), RequireKey(tenants), Draining(probes)]
         self._probes = probes
         self._serving: bool | None = None
-        handlers = [Inference(backend).handler()]
+        handlers = [Inference(models).handler()]
         self._server = grpc.aio.server(handlers=handlers, interceptors=guards, options=OPTIONS)
         self._health, self._name = health.aio.HealthServicer(), inference_service().full_name
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)

@@ -89,6 +89,7 @@ class Metrics:
 
     def collect(self) -> Iterator[Metric]:
         new = Families(self._model_name)
+        yield new.gauge("headrace:model_loaded", "0 while it is stopped.", bool(self.dispatcher))
         if self.dispatcher:
             yield from engine_metrics(self.dispatcher, new)
             yield from FleetMetrics(self._model_name, self.dispatcher).collect()

@@ -1,27 +1,30 @@
 """What a server tells orchestrators and load balancers, and how it stops taking work."""
 
+from collections.abc import Callable
+
 from fastapi import APIRouter, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from headrace.api.anthropic import errors as anthropic
 from headrace.api.openai import errors as openai
-from headrace.frontend.dispatcher import Dispatcher
 
 DRAINING = "The server is stopping, and takes no new requests."
 
+Trouble = Callable[[], str | None]
+
 
 class Probes:
-    def __init__(self, dispatcher: Dispatcher) -> None:
-        self._dispatcher = dispatcher
+    def __init__(self, outage: Trouble, starting: Trouble = lambda: None) -> None:
+        self._outage, self._starting = outage, starting
         self.draining = False
 
     @property
     def unhealthy(self) -> str | None:
-        return self._dispatcher.engine.outage
+        return self._outage()
 
     @property
     def unready(self) -> str | None:
-        return DRAINING if self.draining else self.unhealthy
+        return DRAINING if self.draining else self.unhealthy or self._starting()
 
     def routes(self) -> APIRouter:
         router = APIRouter()

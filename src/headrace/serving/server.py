@@ -8,14 +8,13 @@ import signal
 import socket
 import time
 from types import FrameType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 import uvicorn
+from fastapi import FastAPI
 
 from headrace.config.server import ServerConfig
 from headrace.errors import EngineError
-from headrace.frontend.streams import Streams
-from headrace.serving.app import build_app
 from headrace.serving.connection import impatient
 from headrace.serving.discretion import withhold_messages
 from headrace.serving.listener import BACKLOG, address_of
@@ -33,9 +32,22 @@ KEEP_ALIVE_SECONDS = 75
 SHUTDOWN_SECONDS = 3
 
 
+class Engines(Protocol):
+    """One model's `Streams`, or the `Shelf` of several."""
+
+    @property
+    def idle(self) -> bool: ...
+
+    @property
+    def failure(self) -> str | None: ...
+
+    def close(self) -> None: ...
+
+
 class Server(uvicorn.Server):
-    def __init__(self, config: ServerConfig, streams: Streams, tenants: Tenants) -> None:
-        app = build_app(config, streams, tenants)
+    def __init__(
+        self, config: ServerConfig, app: FastAPI, engines: Engines, tenants: Tenants
+    ) -> None:
         self._probes = app.state.probes
         self._door = Door(app, self._probes)
         super().__init__(
@@ -54,7 +66,7 @@ class Server(uvicorn.Server):
                 **uvicorn_options(config),
             )
         )
-        self._streams, self._backend = streams, app.state.backend
+        self._engines, self._backend = engines, app.state.backend
         self._tenants, self._settings = tenants, config
         self._grpc: GrpcServer | None = None
         self._failure: str | None = None
@@ -82,7 +94,7 @@ class Server(uvicorn.Server):
         await super().startup(sockets)
 
     async def on_tick(self, counter: int) -> bool:
-        self._failure = self._streams.dispatcher.engine.failure
+        self._failure = self._engines.failure
         if self._grpc:
             await self._grpc.follow_readiness()
         return await super().on_tick(counter) or self._failure is not None or self._drained()
@@ -95,7 +107,7 @@ class Server(uvicorn.Server):
     def _drained(self) -> bool:
         if not self._probes.draining:
             return False
-        if self._streams.idle and not self._door.inside:
+        if self._engines.idle and not self._door.inside:
             return True
         if not self._deadline:
             self._deadline = time.monotonic() + self._patience
@@ -103,7 +115,7 @@ class Server(uvicorn.Server):
         return time.monotonic() >= self._deadline
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        self._streams.close()  # open requests end with an error that their clients can read
+        self._engines.close()  # open requests end with an error that their clients can read
         async with asyncio.TaskGroup() as group:
             group.create_task(super().shutdown(sockets))
             if self._grpc:

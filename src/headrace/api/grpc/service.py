@@ -12,11 +12,12 @@ from google.protobuf.message import DecodeError
 from google.protobuf.message_factory import GetMessageClass
 
 from headrace import __version__
-from headrace.api.backend import Backend
+from headrace.api.backend import Backend, Lender
 from headrace.api.faults import (
     MODEL_NOT_FOUND,
     OVERLOADED,
     RATE_LIMITED,
+    UNAVAILABLE,
     PushedBack,
     TimedOut,
     shortened,
@@ -33,8 +34,8 @@ from headrace.frontend.gate import Job
 from headrace.frontend.outputs import RequestOutput
 from headrace.frontend.tokenizing import detokenize, tokenize
 
-Method = Callable[[Any, Any], Awaitable[Fields | None]]
-"""Takes a request and the call's context. One that streams writes to the context."""
+Method = Callable[[Backend, Any, Any], Awaitable[Fields | None]]
+"""Takes the model, a request and the call's context. One that streams writes to the context."""
 
 ID_IN_USE = "request_id_in_use"
 STATUS_OF_CODE: dict[str | None, grpc.StatusCode] = {
@@ -42,43 +43,47 @@ STATUS_OF_CODE: dict[str | None, grpc.StatusCode] = {
     ID_IN_USE: grpc.StatusCode.ALREADY_EXISTS,
     RATE_LIMITED: grpc.StatusCode.RESOURCE_EXHAUSTED,
     OVERLOADED: grpc.StatusCode.UNAVAILABLE,
+    UNAVAILABLE: grpc.StatusCode.UNAVAILABLE,
 }
 
 
 class Inference:
     """Whatever tokenizes or compiles a grammar runs in a thread, to hold up no other call."""
 
-    def __init__(self, backend: Backend) -> None:
-        self._backend, self._gate = backend, backend.dispatcher.gate
+    def __init__(self, models: Lender) -> None:
+        self._models = models
         self._running: set[str] = set()
 
     def handler(self) -> grpc.GenericRpcHandler:
         methods: dict[str, Method] = {
             "Generate": self._generate,
             "Embed": self._embed,
-            "Abort": self._abort,
             "Tokenize": self._tokenize,
             "Detokenize": self._detokenize,
             "GetModelInfo": self._model_info,
         }
         service = inference_service()
-        handlers = {each.name: self._bind(each, methods[each.name]) for each in service.methods}
+        handlers = {each.name: self._bind(each, methods.get(each.name)) for each in service.methods}
         return grpc.method_handlers_generic_handler(service.full_name, handlers)
 
-    def _bind(self, declared: Any, method: Method) -> Any:
+    def _bind(self, declared: Any, method: Method | None) -> Any:
+        """Abort needs no model, and so has no `method`."""
         request_class = GetMessageClass(declared.input_type)
         response_class = GetMessageClass(declared.output_type)
         is_work = declared.name not in ("Abort", "GetModelInfo")
 
         async def call(data: bytes, context: Any) -> Fields | None:
-            visit, trailers = current_visit(), []
+            visit, trailers, backend = current_visit(), [], None
             try:
                 with visit if is_work else nullcontext():
                     visit.hold(visit.limits.body_bytes, len(data))
                     request = request_class.FromString(data)
-                    if (model := getattr(request, "model", None)) or is_work:
-                        self._backend.check_model(model)
-                    return await method(request, context)
+                    if method is None:
+                        return {"found": self._models.abort(_run_name(request.request_id))}
+                    async with self._models.lend(request.model) as backend:
+                        if request.model or is_work:
+                            backend.check_model(request.model)
+                        return await method(backend, request, context)
             except DecodeError:
                 status = grpc.StatusCode.INVALID_ARGUMENT
                 message = f"The request is not a {declared.input_type.full_name}."
@@ -91,7 +96,7 @@ class Inference:
             except TimedOut as error:
                 status, message = grpc.StatusCode.DEADLINE_EXCEEDED, str(error)
             except EngineError as error:
-                stopped = self._backend.dispatcher.engine.failure
+                stopped = backend and backend.dispatcher.engine.failure
                 status = grpc.StatusCode.UNAVAILABLE if stopped else grpc.StatusCode.INTERNAL
                 message = str(error)
             return await context.abort(status, shortened(message), tuple(trailers))
@@ -103,13 +108,13 @@ class Inference:
             return grpc.unary_stream_rpc_method_handler(call, response_serializer=serialize)
         return grpc.unary_unary_rpc_method_handler(call, response_serializer=serialize)
 
-    async def _generate(self, request: Any, context: Any) -> None:
+    async def _generate(self, backend: Backend, request: Any, context: Any) -> None:
         """At a deadline or a cancellation gRPC cancels this task, which aborts the job."""
         arrived = time.monotonic()
-        self._backend.check_alive()
-        backend = self._backend.serving(request.model)
+        backend.check_alive()
+        backend = backend.serving(request.model)
         may_compile = request.sampling_params.HasField("structured_outputs")
-        job = await in_thread(lambda: self._check(request), may_compile)
+        job = await in_thread(lambda: self._check(backend, request), may_compile)
         (visit := current_visit()).expect(len(job.requests))
         name, writer = _run_name(request.request_id or uuid.uuid4().hex), ResponseWriter(job)
         if name in self._running:
@@ -123,7 +128,7 @@ class Inference:
             except TimeoutError:
                 raise TimedOut("The client stopped reading its answer.") from None
             except (grpc.aio.InternalError, asyncio.InvalidStateError):
-                self._backend.abort(name)  # the client left in mid-write, which is no fault
+                backend.abort(name)  # the client left in mid-write, which is no fault
 
         self._running.add(name)
         try:
@@ -131,52 +136,53 @@ class Inference:
         finally:
             self._running.remove(name)
 
-    def _check(self, request: Any) -> Job:
+    def _check(self, backend: Backend, request: Any) -> Job:
         match kind := request.WhichOneof("prompt"):
             case "text":
                 prompt = {"prompt": request.text}
             case "token_ids":
                 prompt = {"prompt_token_ids": list(request.token_ids.ids)}
             case "chat":
-                prompt = chat_prompt(self._gate, read_chat(request.chat))
+                prompt = chat_prompt(backend.dispatcher.gate, read_chat(request.chat))
             case _:
                 raise RequestError("prompt is missing. Set text, token_ids or chat.", "prompt")
         prompt["cache_salt"] = request.cache_salt
         params = read_params(request.sampling_params)
         with wire_names({"prompt": kind}):
-            return self._gate.check(prompt, params, request.priority, must_fit=True)
+            return backend.dispatcher.gate.check(prompt, params, request.priority, must_fit=True)
 
-    async def _embed(self, request: Any, context: Any) -> Fields:
+    async def _embed(self, backend: Backend, request: Any, context: Any) -> Fields:
         arrived = time.monotonic()
-        self._backend.check_alive()
-        gate = self._backend.dispatcher.pooling
+        backend.check_alive()
+        gate = backend.dispatcher.pooling
         with wire_names({"input": "inputs"}):
             job = await in_thread(lambda: check_inputs(gate, "embed", *read_embed(request)))
         current_visit().expect(len(job.inputs))
-        results = await self._backend.pool(job, arrived)
+        results = await backend.pool(job, arrived)
         vectors = await in_thread(lambda: [{"values": each.data.tolist()} for each in results])
         cached = sum(each.cached_tokens for each in results)
         usage = {"prompt_tokens": job.token_count, "cached_tokens": cached}
         return {"embeddings": vectors, "usage": usage}
 
-    async def _abort(self, request: Any, context: Any) -> Fields:
-        return {"found": self._backend.abort(_run_name(request.request_id))}
-
-    async def _tokenize(self, request: Any, context: Any) -> Fields:
+    async def _tokenize(self, backend: Backend, request: Any, context: Any) -> Fields:
         if (kind := request.WhichOneof("prompt")) is None:
             raise RequestError("prompt is missing. Set text or chat.", "prompt")
         prompt = request.text if kind == "text" else read_chat(request.chat)
         special = request.add_special_tokens if request.HasField("add_special_tokens") else None
-        return {"token_ids": await in_thread(lambda: tokenize(self._gate, prompt, special))}
-
-    async def _detokenize(self, request: Any, context: Any) -> Fields:
-        ids = list(request.token_ids)
-        return {"text": await in_thread(lambda: detokenize(self._gate, ids, "token_ids"))}
-
-    async def _model_info(self, request: Any, context: Any) -> Fields:
-        dispatcher = self._backend.dispatcher
         return {
-            "names": self._backend.offered,
+            "token_ids": await in_thread(lambda: tokenize(backend.dispatcher.gate, prompt, special))
+        }
+
+    async def _detokenize(self, backend: Backend, request: Any, context: Any) -> Fields:
+        ids = list(request.token_ids)
+        return {
+            "text": await in_thread(lambda: detokenize(backend.dispatcher.gate, ids, "token_ids"))
+        }
+
+    async def _model_info(self, backend: Backend, request: Any, context: Any) -> Fields:
+        dispatcher = backend.dispatcher
+        return {
+            "names": backend.offered,
             "max_model_len": dispatcher.capacity.max_model_len,
             "vocab_size": dispatcher.vocab_size,
             "has_tokenizer": dispatcher.tokenizer is not None,

@@ -38,21 +38,27 @@ class Module(msgspec.Struct, forbid_unknown_fields=True):
     base_model_name: str | None = None
 
 
-def load_modules(backend: Backend, entries: Sequence[str]) -> None:
-    for entry in entries:
-        name, _, path = entry.partition("=")
+def read_module(entry: str) -> tuple[str, str]:
+    """The name and the path in an entry of lora_modules."""
+    name, _, path = entry.partition("=")
+    if entry.lstrip().startswith("{"):
         try:
-            if entry.lstrip().startswith("{"):
-                module = msgspec.json.decode(entry, type=Module)
-                name, path = module.name, module.path
-            if not (name and path):
-                raise StartupError(f"lora_modules holds {entry!r}. Write it as NAME=PATH.")
-            _check_name(backend, name, replacing=False)
-            backend.adapters[name] = backend.dispatcher.adapters.check(name, path, "lora_modules")
+            module = msgspec.json.decode(entry, type=Module)
         except msgspec.DecodeError as error:
             raise StartupError(
                 f"lora_modules holds {entry!r}, which is not valid: {error}."
             ) from None
+        name, path = module.name, module.path
+    if not (name and path):
+        raise StartupError(f"lora_modules holds {entry!r}. Write it as NAME=PATH.")
+    return name, path
+
+
+def load_modules(backend: Backend, entries: Sequence[str]) -> None:
+    for name, path in map(read_module, entries):
+        try:
+            _check_name(backend, name, replacing=False)
+            backend.adapters[name] = backend.dispatcher.adapters.check(name, path, "lora_modules")
         except RequestError as error:
             raise StartupError(str(error)) from None
 

@@ -14,6 +14,7 @@ from headrace.api.openai.errors import unsupported
 from headrace.errors import RequestError
 
 FORM_TYPE = "multipart/form-data"
+FORM_READ = "headrace.form"  # a key of the scope, if the form was read to learn its model
 MOST_FIELDS, FIELD_BYTES = 64, 1 << 14
 TIMED_FORMATS = ("verbose_json", "srt", "vtt")
 UNSUPPORTED: dict[str, tuple[str, ...]] = {
@@ -76,6 +77,9 @@ class _Parser(MultiPartParser):
 
 async def read_form(request: Request, most_bytes: int) -> tuple[TranscriptionForm, IO[bytes]]:
     """The caller closes the file. All but a small one is on disk, with no name."""
+    if FORM_READ in request.scope:
+        form, file = request.scope[FORM_READ]
+        return form, file
     headers = request.headers
     if not headers.get("content-type", "").lower().startswith(FORM_TYPE):
         raise RequestError(f"Send the recording as the field file of a {FORM_TYPE} body.", "file")

@@ -80,6 +80,10 @@ class Visit:
         self.tenant.usage.open_requests -= 1
 
     @property
+    def admitted(self) -> bool:
+        return self._held is not None
+
+    @property
     def seconds_left(self) -> float | None:
         timeout = self.limits.request_timeout
         return timeout and self._arrived + timeout - time.monotonic()

@@ -28,6 +28,9 @@ class CpuPlatform(Platform):
     def __init__(self, config: EngineConfig) -> None:
         on_ray = config.distributed_executor_backend == "ray"
         self._replicas = 1 if on_ray else config.data_parallel_size  # which share this machine
+        self._allowance = config.memory_for_each_rank
+        if self._allowance:
+            self.memory_remedy = "raise max_memory_bytes"
         if "OMP_NUM_THREADS" not in os.environ:
             share = max(1, allowed_cores() // self._replicas)
             torch.set_num_threads(min(torch.get_num_threads(), share))
@@ -50,7 +53,10 @@ class CpuPlatform(Platform):
             with suppress(OSError, ValueError):  # not this version of cgroups, or "max"
                 limit, memory = int(Path(path).read_text()), psutil.Process().memory_info()
                 available = min(available, limit - (memory.rss - memory.shared))
-        return available // (self.mesh.tenants * self._replicas)
+        available //= self.mesh.tenants * self._replicas
+        if self._allowance:
+            available = min(available, self._allowance - psutil.Process().memory_info().rss)
+        return max(0, available)
 
     def cache_memory(self, rehearse: Callable[[], None], one_request: int) -> int:
         # The machine is shared, so half of what is free stays free, for activations too.

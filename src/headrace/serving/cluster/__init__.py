@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
 
+from headrace.config.catalog import CATALOG_SETTINGS
 from headrace.config.checking import build_settings, refuse_unknown
 from headrace.config.engine import EngineConfig
 from headrace.config.server import ServerConfig
@@ -19,6 +20,7 @@ NOT_ON_A_CLUSTER = {
     ),
     "allowed_origins": SERVE_LISTENS,
     "keys_file": "each replica would count quotas and usage by itself",
+    **dict.fromkeys(CATALOG_SETTINGS, "an application has one model"),
     "device_ids": "Ray chooses the devices",
     "responses_store_bytes": "one replica cannot read what another has stored",
     "allowed_lora_path": "a load would reach only one replica, so name adapters in lora_modules",

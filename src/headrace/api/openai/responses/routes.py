@@ -32,6 +32,12 @@ def responses_routes(backend: Backend) -> APIRouter:
         except EngineError as error:
             return error_response(503, str(error))
 
+    return router
+
+
+def stored_response_routes() -> APIRouter:
+    router = APIRouter(prefix="/v1/responses")
+
     @router.get("/{response_id}")
     async def retrieve_response(request: Request, response_id: str) -> Response:
         if request.query_params.get("stream", "false").lower() != "false":
