@@ -1,5 +1,6 @@
 """The web application of a server with several models."""
 
+import weakref
 from collections.abc import Sequence
 
 from fastapi import FastAPI
@@ -33,7 +34,8 @@ def build_shelf(
             backend = Backend(entry.names, streams, metrics[entry.names[0]].observe)
             load_modules(backend, entry.server.lora_modules)
             app = FastAPI(openapi_url=None)
-            app.include_router(model_routes(backend, entry.server))
+            # FastAPI's caches keep every route's function, and would keep its tokenizer with it.
+            app.include_router(model_routes(weakref.proxy(backend), entry.server))
         except BaseException:
             streams.close()
             raise

@@ -1,6 +1,7 @@
 """Which models are loaded. It runs on the event loop, and has threads check, load and stop them."""
 
 import asyncio
+import gc
 import logging
 import threading
 import time
@@ -228,6 +229,7 @@ class Shelf:
             finally:
                 model.state = "stopped"
             self._settle()
+            asyncio.get_running_loop().call_soon(gc.collect)  # its tokenizer is held in cycles
 
         self._stopping.add(task := asyncio.create_task(stop()))
         task.add_done_callback(self._stopping.discard)
