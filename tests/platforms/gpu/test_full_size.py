@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
+from torch.nn.utils.parametrize import register_parametrization
 
 from headrace.models.files import METADATA, fetch
 from tests.matching import assert_matches, run, start_engine
@@ -19,7 +20,7 @@ from tests.matching import assert_matches, run, start_engine
 pytestmark = pytest.mark.gpu
 
 SHAPES = Path(__file__).parents[3] / "benchmarks" / "shapes"
-NEEDS_MEMORY = {"qwen3-0.6b": 20 << 30, "llama-3.1-8b": 70 << 30, "qwen3-30b-a3b": 30 << 30}
+NEEDS_MEMORY = {"qwen3-0.6b": 20 << 30, "llama-3.1-8b": 30 << 30, "qwen3-30b-a3b": 30 << 30}
 CUT = {"qwen3-30b-a3b": {"num_hidden_layers": 4}}
 LENGTHS = (1, 3000, 17, 700, 128, 333)
 NEW_TOKENS, COMPARED = 16, 200
@@ -37,15 +38,24 @@ PATHS = {
 }
 
 
-class Reference:
-    """transformers' model, on the GPU."""
+class Widen(torch.nn.Module):
+    def forward(self, weight):
+        return weight.float()
 
-    def __init__(self, folder, dtype):
+
+class Reference:
+    """transformers' model, on the GPU, in the checkpoint's bfloat16."""
+
+    def __init__(self, folder):
         load = transformers.AutoModelForCausalLM.from_pretrained
-        if dtype == "float32":  # widened on the GPU, which is far quicker
-            self.model = load(folder, dtype="auto").cuda().float()
-        else:
-            self.model = load(folder, dtype=dtype).cuda()
+        self.model = load(folder, dtype="bfloat16").cuda()
+
+    def widen(self):
+        """Compute in float32 from now on. A weight is widened only while it is in use."""
+        for module in list(self.model.modules()):
+            for name, _ in list(module.named_parameters(recurse=False)):
+                register_parametrization(module, name, Widen(), unsafe=True)
+        return self
 
     @torch.inference_mode()
     def logprobs(self, answer):
@@ -108,16 +118,16 @@ def test_bfloat16_error_is_near_that_of_transformers(folder, names):
     paths = {name: answers_of(folder, COMPARED, dtype="bfloat16", **PATHS[name]) for name in names}
     ratios = {name: [] for name in names}
     gc.collect()
-    exact, peer = Reference(folder, "float32"), Reference(folder, "bfloat16")
-    for name, answers in paths.items():
-        for part in (answers[:-1], answers[-1:]):
-            truth = exact.reported(part)
-            found = torch.tensor([score.top_logprobs for answer in part for score in answer.scores])
-            ours, theirs = (
-                (x - truth).square().mean().sqrt() for x in (found, peer.reported(part))
-            )
-            print(f"{folder.name} {name}: our error {ours:.4f}, transformers' {theirs:.4f}")
-            ratios[name].append(ours / theirs)
+    parts = [(name, part) for name, each in paths.items() for part in (each[:-1], each[-1:])]
+    reference = Reference(folder)
+    rounded = [reference.reported(part) for _, part in parts]
+    reference.widen()
+    for (name, part), peer in zip(parts, rounded, strict=True):
+        truth = reference.reported(part)
+        found = torch.tensor([score.top_logprobs for answer in part for score in answer.scores])
+        ours, theirs = ((x - truth).square().mean().sqrt() for x in (found, peer))
+        print(f"{folder.name} {name}: our error {ours:.4f}, transformers' {theirs:.4f}")
+        ratios[name].append(ours / theirs)
     assert all(0 < ratio <= 1.5 for each in ratios.values() for ratio in each)
     if "tuned" in ratios:  # the paths write different tokens, so their errors differ by chance
         assert sum(ratios["tuned"]) <= 1.25 * sum(ratios["portable"])
@@ -126,6 +136,6 @@ def test_bfloat16_error_is_near_that_of_transformers(folder, names):
 def test_float32_matches(folder):
     if folder.name.startswith(("llama", "qwen3-30b")):
         pytest.skip("the smallest shape covers float32")
-    answers, reference = answers_of(folder, 5, dtype="float32"), Reference(folder, "float32")
+    answers, reference = answers_of(folder, 5, dtype="float32"), Reference(folder).widen()
     for answer in answers:
         assert_matches(answer, reference)
