@@ -67,12 +67,13 @@ class Record:
         self.rounds += 1
         self.leaks += [f"round {self.rounds}: {held}"] * bool(held)
         levels: dict[str, float] = defaultdict(float)
-        for role, process in self.subject.processes():
+        processes = [*self.subject.processes()]
+        for role, process in processes:
             with suppress(psutil.Error):
                 levels[f"{role} MiB"] += resident_bytes(process) / 2**20
                 levels[f"{role} descriptors"] += process.num_fds()
-        if device := device_mebibytes():
-            levels["device MiB"] = device[0]
+        if device := device_mebibytes({process.pid for _, process in processes}):
+            levels["device MiB"] = device
         for name, level in levels.items():
             self.levels[name].append(level)
         shown = ", ".join(f"{name} {level:.0f}" for name, level in levels.items())

@@ -7,7 +7,7 @@ import sys
 import time
 import urllib.request
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -110,11 +110,14 @@ def resident_bytes(process: psutil.Process) -> int:
     return process.memory_info().rss
 
 
-def device_mebibytes() -> tuple[int, int] | None:
-    """Used and total, of the fullest NVIDIA GPU. It counts every program, so run alone."""
-    query = ["nvidia-smi", "--query-gpu=memory.used,memory.total", "--format=csv,noheader,nounits"]
+def device_mebibytes(pids: Container[int]) -> int | None:
+    """What those processes hold of NVIDIA GPUs.
+
+    In a container the driver may know them by other ids. Every program then counts, so run alone.
+    """
+    query = ["nvidia-smi", "--query-compute-apps=pid,used_memory", "--format=csv,noheader,nounits"]
     with suppress(OSError, ValueError, subprocess.SubprocessError):
-        rows = subprocess.check_output(query, text=True, timeout=20).splitlines()
-        used, total = max([int(cell) for cell in row.split(",")] for row in rows)
-        return used, total
+        lines = subprocess.check_output(query, text=True, timeout=20).splitlines()
+        rows = [[int(cell) for cell in line.split(",")] for line in lines]
+        return sum(used for pid, used in rows if pid in pids) or sum(used for _, used in rows)
     return None
