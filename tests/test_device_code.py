@@ -15,6 +15,7 @@ DEVICE_CODE = re.compile(
     rf"(?:(?<![A-Za-z])|(?<=[a-z])(?=[A-Z]))(?i:{NAMES.replace(' ', '|')}|sm_\d+|gfx\d+)(?![a-z])"
     r"|torch\.accelerator"
 )
+REFUSED_FLAG = "disable-nccl-for-dp-synchronization"  # vLLM's, named only to say what replaces it
 
 
 def offences(root):
@@ -24,7 +25,7 @@ def offences(root):
         for path in sorted(files)
         if path.relative_to(root).parts[0] != "platforms"
         for number, line in enumerate(path.read_text().splitlines(), 1)
-        if DEVICE_CODE.search(line)
+        if DEVICE_CODE.search(line.replace(REFUSED_FLAG, ""))
     ]
 
 

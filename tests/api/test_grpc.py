@@ -11,7 +11,7 @@ from contextlib import contextmanager
 
 import grpc
 import pytest
-from google.protobuf.descriptor_pool import DescriptorPool
+from google.protobuf import descriptor_pool
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
     ProtoReflectionDescriptorDatabase,
@@ -38,8 +38,11 @@ def generated(tmp_path_factory):
     folder = tmp_path_factory.mktemp("stubs")
     outputs = [f"--python_out={folder}", f"--grpc_python_out={folder}"]
     assert protoc.main(["protoc", f"-I{PROTO.parent}", *outputs, PROTO.name]) == 0
+    own = descriptor_pool.DescriptorPool()
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(folder)
+        # Other tests put the server's own copy of the schema in this process's default pool.
+        patch.setattr(descriptor_pool, "Default", lambda: own)
         return [importlib.import_module(f"inference_{end}") for end in ("pb2", "pb2_grpc")]
 
 
@@ -264,7 +267,7 @@ def test_reflection_describes_every_service(rpc):
             return continuation(details._replace(metadata=KEYED), requests)
 
     database = ProtoReflectionDescriptorDatabase(grpc.intercept_channel(rpc.channel, AddKey()))
-    pool = DescriptorPool(database)
+    pool = descriptor_pool.DescriptorPool(database)
     services = {name: pool.FindServiceByName(name) for name in database.get_services()}
     assert len(services) == 3 and "grpc.health.v1.Health" in services
     assert services[SERVICE].methods_by_name["Generate"].server_streaming

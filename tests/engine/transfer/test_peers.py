@@ -229,7 +229,8 @@ def test_a_large_fetch_crosses_on_several_links(
         send(link, message, payload)
         if payload and link not in dealt:  # so that no link takes all the frames
             dealt.add(link)
-            dealers.wait()
+            with suppress(threading.BrokenBarrierError):
+                dealers.wait()
 
     dealt, dealers = set(), threading.Barrier(together.parties, timeout=60)
     monkeypatch.setattr(peers, "BYTES_PER_LINK", 3 * PAGE)
@@ -237,6 +238,7 @@ def test_a_large_fetch_crosses_on_several_links(
     monkeypatch.setattr(Link, "send", deal)
     engine = consumer(llama, producer)
     answer = answer_of(engine, reference, seed=1000 + len(fault or ""))
+    dealers.abort()  # a link that was cut in mid-frame never came to it
     assert len(links) == together.parties
     assert engine.load.traffic.failures == (fault == "forged")
     assert ("fails authentication" in caplog.text) == (fault == "forged")

@@ -95,6 +95,7 @@ def call_every_op(ops):
     x = torch.zeros(2048, 1024, dtype=torch.bfloat16)
     ops.rms_norm(x, x[0], 1e-6)
     ops.add_rms_norm(x, x, x[0], 1e-6)
+    ops.silu_and_mul(x)
     for tokens in (1, 2, 2048):
         ops.gated_linear(x[:tokens], LinearWeight(x[:256]))
     call_experts(ops, x)
