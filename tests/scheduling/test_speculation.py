@@ -12,7 +12,7 @@ from headrace.protocol.cache import Capacity
 from headrace.protocol.request import Request
 from headrace.protocol.speculation import Drafting
 from headrace.protocol.step import NO_TOKEN, StepResult
-from tests.scheduling.simulation import VOCAB, Device, Simulation, next_token, score_of
+from tests.scheduling.simulation import VOCAB, Device, Simulation, alone, next_token, score_of
 from tests.scheduling.test_scheduler import SEEDED, check_answer, fitted, requests, simulations
 
 
@@ -129,6 +129,20 @@ def test_answers_do_not_depend_on_drafts_and_nothing_leaks(plain, drafter, draft
     simulation.drain()
     for request in sent:
         check_answer(simulation, request)
+
+
+@pytest.mark.parametrize("depth", [1, 2])
+def test_a_row_that_is_computed_again_is_not_verified_one_token_short(depth):
+    """A state is saved just before the last token that it kept, so one row ends there."""
+    capacity = Capacity(40, 4, 40, 2, 4, saved_states=4)
+    simulation = speculating(capacity, depth, method="draft_model", self_tuning=False)
+    beside, request = Request(0, [1], 30), Request(1, [2], 12)
+    simulation.add(beside)
+    expected, _ = alone(request)
+    simulation.add(replace(request, answered=tuple(expected[:4])))
+    simulation.drain()
+    assert [token for update in simulation.updates[1] for token in update.tokens] == expected[4:]
+    check_answer(simulation, beside)
 
 
 ROOMY = Capacity(400, 8, 160, 8, 64)

@@ -137,5 +137,8 @@ class Speculator:
 
 
 def _generates(sequence: Sequence) -> bool:
-    """Whether the row just planned is the request's last token, and that is of its answer."""
-    return sequence.length - 1 == sequence.planned > len(sequence.request.prompt)
+    """Whether the row just planned is the request's last token, and that is of its answer.
+
+    `length` cannot tell: it is also one past `planned` where a row ends a token short.
+    """
+    return sequence.planned >= max(len(sequence.tokens), len(sequence.request.prompt) + 1)
