@@ -34,6 +34,7 @@ def prepare_speculation(
     if (settings := read_speculation(config)) is None:
         return None
     _refuse_unfit(target.module)
+    _refuse_adapted_scans(target)
     drafter = load_drafter(settings, config, platform, extensions, target, folder)
     if isinstance(drafter, BlockDrafter):
         settings = replace(settings, num_speculative_tokens=drafter.reach)
@@ -53,4 +54,13 @@ def _refuse_unfit(model: Model) -> None:
     if cause:
         raise StartupError(
             f"speculative_config does not work with a model that {cause}. Leave it out."
+        )
+
+
+def _refuse_adapted_scans(target: LoadedModel) -> None:
+    """Accepted tokens are scanned again with no adapters, and Mamba-1 projects within that."""
+    if target.lora and any(matrix.name.endswith(".x_proj") for matrix in target.lora.adaptable):
+        raise StartupError(
+            "speculative_config does not work with adapters on Mamba's x_proj. Leave it out, or "
+            "set lora_target_modules to other layers."
         )
