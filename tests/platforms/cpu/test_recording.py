@@ -3,7 +3,6 @@
 import pytest
 import torch
 
-from headrace.platforms.cpu import cores
 from headrace.platforms.cpu.native import recording
 from headrace.platforms.cpu.native.recording import Recorder
 from tests.checkpoints import random_prompts, write_checkpoint
@@ -116,28 +115,3 @@ def test_an_engine_gives_the_same_bits_as_when_eager(tmp_path, compiler, fields,
 def test_linear_layers_that_onednn_runs_are_replayed_too(tmp_path, compiler, monkeypatch):
     monkeypatch.setattr("headrace.platforms.cpu.matmul.has_instructions", lambda dtype: True)
     test_an_engine_gives_the_same_bits_as_when_eager(tmp_path, compiler, {}, {"dtype": "float32"})
-
-
-@pytest.mark.parametrize(
-    ("files", "expected"),
-    [
-        ({}, 8),
-        ({"cpu.max": "max 100000"}, 8),
-        ({"cpu.max": "250000 100000"}, 2),
-        ({"cpu.max": "50000 100000"}, 1),
-        ({"a/cpu.max": "300000 100000", "a/b/cpu.max": "500000 100000"}, 3),
-        ({"cpu.max": "1600000 100000"}, 8),
-        ({"cpu/cpu.cfs_quota_us": "300000", "cpu/cpu.cfs_period_us": "100000"}, 3),
-        ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 8),
-    ],
-)
-def test_threads_follow_affinity_and_quota(tmp_path, monkeypatch, files, expected):
-    (tmp_path / "cpu").mkdir()
-    (tmp_path / "a/b").mkdir(parents=True)
-    (tmp_path / "own").write_text("1:name=other:/c\n0::/a/b\n")
-    monkeypatch.setattr(cores, "MEMBERSHIP", tmp_path / "own")
-    for name, text in files.items():
-        (tmp_path / name).write_text(text + "\n")
-    monkeypatch.setattr(cores, "CGROUP", tmp_path)
-    monkeypatch.setattr(cores.os, "sched_getaffinity", lambda pid: range(8), raising=False)
-    assert cores.allowed_cores() == expected

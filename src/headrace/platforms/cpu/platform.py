@@ -2,21 +2,19 @@
 
 import os
 from collections.abc import Callable
-from contextlib import suppress
-from pathlib import Path
 
 import psutil
 import torch
 
 from headrace.config.engine import EngineConfig
 from headrace.platforms.base import Platform
+from headrace.platforms.cpu.cgroups import memory_limits
 from headrace.platforms.cpu.cores import allowed_cores
 from headrace.platforms.cpu.matmul import has_instructions
 from headrace.platforms.cpu.native.recording import Recorder
 from headrace.platforms.cpu.ops import NativeOps, select_ops
 
 USUAL_CACHE_BYTES = 4 << 30
-CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 class CpuPlatform(Platform):
@@ -49,10 +47,9 @@ class CpuPlatform(Platform):
 
     def free_memory(self) -> int:
         available = psutil.virtual_memory().available
-        for path in CGROUP_LIMITS:
-            with suppress(OSError, ValueError):  # not this version of cgroups, or "max"
-                limit, memory = int(Path(path).read_text()), psutil.Process().memory_info()
-                available = min(available, limit - (memory.rss - memory.shared))
+        if limits := memory_limits():
+            memory = psutil.Process().memory_info()
+            available = min(available, min(limits) - (memory.rss - memory.shared))
         available //= self.mesh.tenants * self._replicas
         if self._allowance:
             available = min(available, self._allowance - psutil.Process().memory_info().rss)
