@@ -22,6 +22,7 @@ from headrace.models.heads.eagle import Eagle, Eagle3
 from headrace.models.heads.mtp import find_mtp
 from headrace.models.heads.target import Target
 from headrace.models.quantization import leftovers, quantized, read_quantization
+from headrace.models.weights import shows_progress
 from headrace.platforms.base import Platform
 
 KINDS: dict[str, Callable[..., Head]] = {"eagle": Eagle, "eagle3": Eagle3, "dflash": DFlash}
@@ -74,7 +75,7 @@ def load_head(
     build = Build(platform.ops, _DummyHead(dtype, device), device, prefix=prefix)
     if config.load_format == "dummy":
         return make(replace(build, weights=quantized(build.weights, quantization, dtype)), target)
-    paths = find_weights(config, folder, config.log_level in ("debug", "info"))
+    paths = find_weights(config, folder, shows_progress(config))
     with closing(_HeadCheckpoint(paths, dtype, device, progress=False)) as checkpoint:
         if not any(name.startswith(prefix) for name in checkpoint.shapes):
             raise StartupError(

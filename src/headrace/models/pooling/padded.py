@@ -24,6 +24,7 @@ from headrace.models.pooling.modules import Mode
 from headrace.models.pooling.recipe import ENTRIES, Recipe
 from headrace.models.quantization import plain_folder
 from headrace.models.sizing import choose_length
+from headrace.models.weights import shows_progress
 from headrace.ops.batch import Batch
 from headrace.platforms.base import Platform
 from headrace.protocol.request import Request
@@ -113,7 +114,7 @@ def load_padded(
     config: EngineConfig, folder: Path, platform: Platform, recipe: Recipe, dtype: torch.dtype
 ) -> tuple[Padded, int]:
     """The body and its longest input."""
-    progress = config.log_level in ("debug", "info")
+    progress = shows_progress(config)
     try:
         with quietly(progress):
             definition = _define(config, folder, recipe)
