@@ -44,6 +44,18 @@ def test_the_weights_are_those_that_the_tool_reads(name):
 
 
 @pytest.mark.parametrize(
+    ("name", "method"),
+    [("ct-fp8-tensor", "fp8"), ("ct-fp8-channel", "fbgemm_fp8"), ("ct-mxfp8", "mxfp8")],
+)
+def test_the_plain_fp8_methods_read_the_same_tensors_alike(name, method, tmp_path):
+    """No tool here writes these methods, whose tensors have compressed-tensors' names."""
+    layouts = read_layouts(altered(name, tmp_path, quant_method=method))
+    expected = read_layouts(FIXTURES / name)
+    assert layouts.keys() == expected.keys()
+    assert all(layouts[key].dequantize().equal(expected[key].dequantize()) for key in expected)
+
+
+@pytest.mark.parametrize(
     ("name", "element", "rounds_inputs", "extras"),
     [
         ("ct-w8a8", "int8", True, ""),

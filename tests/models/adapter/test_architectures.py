@@ -1,6 +1,7 @@
 """A spread of architectures, one for each mechanism. `make models` runs them all."""
 
 import json
+import re
 
 import pytest
 import transformers
@@ -80,5 +81,5 @@ def test_a_feature_that_default_configs_leave_off_matches(variant, tmp_path):
 
 def test_the_page_lists_every_architecture_on_record():
     page = PAGE.read_text()
-    assert len(RECORD["routes"]) >= 175
+    assert 200 < int(re.search(r"(\d+) architectures match", page)[1]) <= len(RECORD["routes"])
     assert [name for name in RECORD["routes"] if f"| `{name}` | " not in page] == []

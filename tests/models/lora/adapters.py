@@ -11,11 +11,13 @@ SEVEN = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_p
 
 
 class Tuned(Reference):
-    """Saves an adapter that changes the answers of the model in `base`."""
+    """Saves an adapter that changes the answers of the model in `base`, or of `model`."""
 
-    def __init__(self, base, folder, seed=0, **config):
+    def __init__(self, base, folder, seed=0, model=None, **config):
         with warnings.catch_warnings(action="ignore"):
-            self.model = peft.get_peft_model(Reference(base).model, peft.LoraConfig(**config))
+            self.model = peft.get_peft_model(
+                model or Reference(base).model, peft.LoraConfig(**config)
+            )
             generator = torch.Generator().manual_seed(seed)
             for name, weight in self.model.named_parameters():
                 if "lora_" in name:

@@ -7,6 +7,7 @@ from unittest.mock import patch
 import pytest
 import torch
 import transformers
+from msgspec import structs
 from PIL import Image, ImageDraw
 
 from headrace.config.engine import EngineConfig
@@ -26,6 +27,8 @@ from headrace.protocol.messages import Ready
 from tests.checkpoints import SMALL_ENGINE
 from tests.matching import Answer, assert_matches, logit_errors
 from tests.models.adapter.test_steps import Replaying
+from tests.models.lora.adapters import SEVEN, Tuned
+from tests.models.lora.mixing import adapter_in
 from tests.models.vision.tiny import (
     RECIPES,
     TEXT,
@@ -160,6 +163,27 @@ def test_graphs_serve_the_text_after_an_image(tmp_path, monkeypatch):
     target = Target(platform.ops, platform.device, torch.float32, 4, True)
     batch = Trial(model, torch.ones(2, 8), target).next_batch({0: 3, 1: 1}, padding=2)
     assert first_wait(lambda: model._mrope.place(batch), platform.device) is None
+
+
+@pytest.mark.parametrize("name", ["gemma3", "qwen3_vl"])
+def test_drafts_are_verified_after_images(name, tmp_path):
+    """The drafter is the model itself, but is shown no image."""
+    reference = Seen(tmp_path, write_checkpoint(tmp_path, name))
+    drafts = {"model": str(tmp_path), "self_tuning": False}
+    pipeline = Pipeline(tmp_path, speculative_config=drafts, async_scheduling=True)
+    pipeline.check(reference, prompts_for(name)[:3], max_tokens=10)
+    acceptance = pipeline.engine.load.acceptance
+    assert 0 < sum(acceptance.accepted) < acceptance.drafted
+
+
+def test_an_adapter_answers_about_images(tmp_path):
+    name, base = "qwen3_vl", tmp_path / "base"
+    reference = Seen(base, write_checkpoint(base, name))
+    tuned = Tuned(base, tmp_path / "tuned", model=reference.model, target_modules=SEVEN, r=4)
+    pipeline = Pipeline(base, enable_lora=True)  # peft has changed `reference.model` in place
+    add, adapter = pipeline.engine.add, adapter_in(tuned.folder)
+    pipeline.engine.add = lambda request: add(structs.replace(request, adapter=adapter))
+    pipeline.check(reference, prompts_for(name)[:3])
 
 
 def test_a_compiled_model_takes_images(tmp_path, monkeypatch):
