@@ -51,6 +51,7 @@ def build_app(config: ServerConfig, streams: Streams, tenants: Tenants | None = 
 
 
 def model_routes(backend: Backend, config: ServerConfig) -> APIRouter:
+    """A route keeps nothing of the model but `backend`, which may be a weak proxy."""
     router = APIRouter()
     router.include_router(openai_routes(backend))
     router.include_router(responses_routes(backend))

@@ -60,7 +60,7 @@ class DetokenizeRequest(BaseModel):
 
 
 def tokenizer_routes(backend: Backend) -> APIRouter:
-    router, dispatcher = APIRouter(), backend.dispatcher
+    router = APIRouter()
 
     async def answer(
         request: Request, kind: type[Body], reply: Callable[[Body], Response]
@@ -72,6 +72,7 @@ def tokenizer_routes(backend: Backend) -> APIRouter:
 
     def tokens_of(body: TokenizeRequest) -> Response:
         backend.check_model(body.model)
+        dispatcher = backend.dispatcher
         tokens = tokenize(dispatcher.gate, body.text_or_chat(), body.add_special_tokens)
         spelling = dispatcher.gate.tokenizer_for("prompt").spelling
         return json_response(
@@ -85,7 +86,7 @@ def tokenizer_routes(backend: Backend) -> APIRouter:
 
     def text_of(body: DetokenizeRequest) -> Response:
         backend.check_model(body.model)
-        return json_response({"prompt": detokenize(dispatcher.gate, body.tokens, "tokens")})
+        return json_response({"prompt": detokenize(backend.dispatcher.gate, body.tokens, "tokens")})
 
     @router.post("/tokenize", name="tokenize")
     async def to_tokens(request: Request) -> Response:
@@ -99,7 +100,7 @@ def tokenizer_routes(backend: Backend) -> APIRouter:
     async def tokenizer_info() -> Response:
         try:
             backend.check_model(next(iter(backend.offered), None))
-            tokenizer = dispatcher.gate.tokenizer_for("tokenizer_info")
+            tokenizer = backend.dispatcher.gate.tokenizer_for("tokenizer_info")
         except RequestError as error:
             return refusal(error)
         # lm-eval takes a server whose answer lacks eos_token for one with no tokenizer routes.
