@@ -137,6 +137,24 @@ def test_a_failed_or_lost_model_is_loaded_again_and_only_all_together_are_an_out
     asyncio.run(scene())
 
 
+def test_an_outage_ends_with_no_request_and_no_more_is_loaded_than_ends_it(monkeypatch):
+    async def scene():
+        shelf = Stage({"a": 6, "b": 6, "c": 6})
+        shelf.broken = {"a", "b", "c"}
+        for name in "abc":
+            with pytest.raises(PushedBack, match="cut short"):
+                await shelf.use(name)
+        assert shelf.outage
+        shelf.broken = {"a"}
+        for model in shelf.models:
+            model.retry_at -= 60
+        await until(lambda: not shelf.outage)
+        assert shelf.loads.count("b") + shelf.loads.count("c") == 3 and len(shelf.up) == 1
+
+    monkeypatch.setattr(model_module, "FIRST_PAUSE_SECONDS", 60)
+    asyncio.run(scene())
+
+
 @pytest.mark.parametrize("overdue", [0, 0.1])
 def test_a_crowd_is_served_within_the_budget_though_some_leave(monkeypatch, overdue):
     async def scene():

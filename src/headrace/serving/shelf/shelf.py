@@ -144,6 +144,8 @@ class Shelf:
                 model.tell(model.loaded)
             elif model.state == "stopped" and not any(each.yielding for each in self.models):
                 self._make_room(model, now)
+        if self.outage and not any(model.waiters for model in self.models):
+            self._recover()
 
     def _tend(self, model: Model, now: float) -> None:
         """What does not depend on the other models."""
@@ -154,16 +156,26 @@ class Shelf:
             elif timeout and not (resident or model.users) and now - model.last_used >= timeout:
                 self._stop(model, "it is idle")
         elif model.state == "stopped" and now >= model.retry_at:
-            if not model.checked and (resident or model.waiters or not model.fault):
+            if not model.checked and (resident or model.waiters or not model.fault or self.outage):
                 model.state = "checking"
                 self._in_thread(model, self._check, self._pass)
             elif resident:
                 self._start(model)
 
+    def _recover(self) -> None:
+        """A load balancer sends nothing in an outage, so no request would end it."""
+        due = (model for model in self.models if model.state == "stopped" and model.checked)
+        if (model := min(due, key=attrgetter("retry_at"), default=None)) and not self._lack(model):
+            self._start(model)
+
+    def _lack(self, wanted: Model) -> int:
+        """The bytes that others must free for it."""
+        held = sum(model.entry.memory for model in self.models if model.holds_memory)
+        return max(0, held + wanted.entry.memory - (self._settings.memory_budget_bytes or 0))
+
     def _make_room(self, wanted: Model, now: float) -> None:
         """Start it, or else have others yield. None does unless that will free enough."""
-        held = sum(model.entry.memory for model in self.models if model.holds_memory)
-        if (lacking := held + wanted.entry.memory - (self._settings.memory_budget_bytes or 0)) <= 0:
+        if not (lacking := self._lack(wanted)):
             self._start(wanted)
             return
         overdue = now - wanted.wanted_since >= OVERDUE * self._settings.model_wait_timeout
