@@ -10,6 +10,7 @@ import sys
 from contextlib import contextmanager
 
 import grpc
+import psutil
 import pytest
 from google.protobuf import descriptor_pool
 from grpc_health.v1 import health_pb2, health_pb2_grpc
@@ -290,6 +291,26 @@ def test_a_server_that_drains_says_so_and_a_second_signal_ends_it(tmp_path, toy_
             server.process.send_signal(signal.SIGTERM)
             with fails(Status.UNAVAILABLE, "closed"):
                 list(stream)
+            assert server.process.wait(PATIENCE) == 0
+
+
+def test_a_drain_waits_for_a_call_whose_grammar_is_being_checked(tmp_path, generated):
+    def choose(word):
+        params = {"structured_outputs": {"regex": word}}
+        return rpc("Generate", text="the", sampling_params=params)
+
+    with scripted_serving(tmp_path, "--grpc-port", "0") as server:
+        rpc = Client(server, generated)
+        with rpc.channel:
+            list(choose("left"))
+            (trial,) = psutil.Process(server.process.pid).children()
+            trial.suspend()
+            stream = choose("right")
+            wait_for(lambda: server.http.get("/usage").json()["open_requests"])
+            server.process.send_signal(signal.SIGTERM)
+            wait_for(lambda: "to finish" in server.log or server.process.poll() is not None)
+            trial.resume()
+            assert rpc.finish(deltas_of(list(stream), 0)[-1]) == "STOP"
             assert server.process.wait(PATIENCE) == 0
 
 

@@ -65,6 +65,7 @@ def test_no_request_is_lost_to_a_killed_or_a_frozen_engine_or_to_sigterm(tmp_pat
             wait_for(lambda: status(server, "/ready") == 503)
             refusal = server.http.post("/v1/completions", json=BODY)
             assert (refusal.status_code, refusal.headers["retry-after"]) == (503, "1")
+            assert refusal.headers["x-request-id"]
             assert status(server, "/health") == 200
             engine.resume()
 

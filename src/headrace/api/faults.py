@@ -57,6 +57,11 @@ def http_headers(error: RequestError) -> dict[str, str]:
     return {"WWW-Authenticate": "Bearer"} if error.code == BAD_KEY else {}
 
 
+def body_too_large() -> RequestError:
+    message = f"The body is larger than {LARGEST_BODY_BYTES // 2**20} MiB."
+    return RequestError(message, code=TOO_LARGE)
+
+
 def check_objects(count: int, param: str) -> None:
     if count > MOST_OBJECTS:
         raise RequestError(f"{param} may hold {MOST_OBJECTS} entries, and has {count}.", param)

@@ -11,7 +11,13 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive
 
-from headrace.api.faults import LARGEST_BODY_BYTES, MOST_BRACKETS, TOO_LARGE, check_objects
+from headrace.api.faults import (
+    LARGEST_BODY_BYTES,
+    MOST_BRACKETS,
+    TOO_LARGE,
+    body_too_large,
+    check_objects,
+)
 from headrace.api.threads import in_thread
 from headrace.errors import RequestError
 
@@ -43,15 +49,14 @@ async def read_request(
 
 
 async def _read_body(request: Request) -> bytes:
-    too_large = f"The body is larger than {LARGEST_BODY_BYTES // 2**20} MiB."
     declared = request.headers.get("content-length", "")
     if declared.isdecimal() and float(declared) > LARGEST_BODY_BYTES:
-        raise RequestError(too_large, code=TOO_LARGE)
+        raise body_too_large()
     pieces, size = [], 0
     async for piece in request.stream():
         pieces.append(piece)
         if (size := size + len(piece)) > LARGEST_BODY_BYTES:
-            raise RequestError(too_large, code=TOO_LARGE)
+            raise body_too_large()
     return b"".join(pieces)
 
 

@@ -54,10 +54,6 @@ class Streams:
         self._descriptor = dispatcher.engine.fileno()
 
     @property
-    def idle(self) -> bool:
-        return not self._by_name
-
-    @property
     def failure(self) -> str | None:
         return self.dispatcher.engine.failure
 

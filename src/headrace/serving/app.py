@@ -10,17 +10,16 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 
-from headrace.api.anthropic import errors as anthropic
 from headrace.api.anthropic.routes import anthropic_routes
 from headrace.api.backend import Backend
 from headrace.api.http import json_response
-from headrace.api.openai.errors import error_response
 from headrace.api.openai.lora import load_modules, lora_routes
 from headrace.api.openai.pooling import pooling_routes
 from headrace.api.openai.responses.routes import responses_routes, stored_response_routes
 from headrace.api.openai.routes import openai_routes
 from headrace.api.openai.tokenizing import tokenizer_routes
 from headrace.api.openai.transcriptions import transcription_routes
+from headrace.api.refusing import error_at
 from headrace.config.server import ServerConfig
 from headrace.frontend.streams import Streams
 from headrace.serving.auth import Guard
@@ -29,7 +28,7 @@ from headrace.serving.monitoring.identity import Identify
 from headrace.serving.monitoring.monitor import Monitor
 from headrace.serving.openapi import openapi_document
 from headrace.serving.page import AskForKey, page_routes
-from headrace.serving.probes import Probes
+from headrace.serving.probes import Door, Probes
 from headrace.serving.tenants import Tenants
 
 
@@ -89,6 +88,7 @@ def surround(
     app.include_router(probes.routes())
     app.include_router(tenants.routes())
     app.add_middleware(Guard, tenants=tenants)
+    app.add_middleware(Door, probes=probes)
     if tenants.keyed:
         app.add_middleware(AskForKey)
     if cors := cors_options(config):  # outside the guard: a preflight carries no key
@@ -109,9 +109,7 @@ def surround(
     @app.exception_handler(HTTPException)
     async def no_such_route(request: Request, error: HTTPException) -> Response:
         message = f"{error.detail}: {request.method} {request.scope['path']}"
-        if anthropic.is_anthropic_path(request.scope["path"]):
-            return anthropic.error_response(error.status_code, message, error.headers)
-        return error_response(error.status_code, message, headers=error.headers)
+        return error_at(request.scope["path"], error.status_code, message, error.headers)
 
     @app.exception_handler(ClientDisconnect)
     async def left_in_mid_request(request: Request, error: ClientDisconnect) -> Response:

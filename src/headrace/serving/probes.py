@@ -5,8 +5,8 @@ from collections.abc import Callable
 from fastapi import APIRouter, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from headrace.api.anthropic import errors as anthropic
-from headrace.api.openai import errors as openai
+from headrace.api.openai.errors import error_response
+from headrace.api.refusing import error_at
 
 DRAINING = "The server is stopping, and takes no new requests."
 
@@ -41,31 +41,17 @@ class Probes:
 
 
 class Door:
-    """Counts the POSTs that are under way, and turns new ones away once the server drains."""
+    """Turns new POSTs away once the server drains."""
 
     def __init__(self, app: ASGIApp, probes: Probes) -> None:
         self._app, self._probes = app, probes
-        self.inside = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope.get("method") != "POST":
-            await self._app(scope, receive, send)
-        elif self._probes.draining:
-            await _refusal(scope["path"])(scope, receive, send)
-        else:
-            self.inside += 1
-            try:
-                await self._app(scope, receive, send)
-            finally:
-                self.inside -= 1
+        if not (self._probes.draining and scope.get("method") == "POST"):
+            return await self._app(scope, receive, send)
+        headers = {"Retry-After": "1", "Connection": "close"}  # so that the retry is balanced anew
+        await error_at(scope["path"], 503, DRAINING, headers)(scope, receive, send)
 
 
 def _verdict(trouble: str | None) -> Response:
-    return openai.error_response(503, trouble) if trouble else Response()
-
-
-def _refusal(path: str) -> Response:
-    headers = {"Retry-After": "1", "Connection": "close"}  # so that the retry is balanced anew
-    if anthropic.is_anthropic_path(path):
-        return anthropic.error_response(503, DRAINING, headers)
-    return openai.error_response(503, DRAINING, headers=headers)
+    return error_response(503, trouble) if trouble else Response()

@@ -18,7 +18,6 @@ from headrace.errors import EngineError
 from headrace.serving.connection import impatient
 from headrace.serving.discretion import withhold_messages
 from headrace.serving.listener import BACKLOG, address_of
-from headrace.serving.probes import Door
 from headrace.serving.tenants import Tenants
 from headrace.serving.tls import grpc_credentials, uvicorn_options
 
@@ -36,9 +35,6 @@ class Engines(Protocol):
     """One model's `Streams`, or the `Shelf` of several."""
 
     @property
-    def idle(self) -> bool: ...
-
-    @property
     def failure(self) -> str | None: ...
 
     def close(self) -> None: ...
@@ -49,10 +45,9 @@ class Server(uvicorn.Server):
         self, config: ServerConfig, app: FastAPI, engines: Engines, tenants: Tenants
     ) -> None:
         self._probes = app.state.probes
-        self._door = Door(app, self._probes)
         super().__init__(
             uvicorn.Config(
-                self._door,
+                app,
                 loop="uvloop",
                 http=impatient(config.client_timeout),
                 ws="none",
@@ -107,7 +102,7 @@ class Server(uvicorn.Server):
     def _drained(self) -> bool:
         if not self._probes.draining:
             return False
-        if self._engines.idle and not self._door.inside:
+        if self._tenants.idle:
             return True
         if not self._deadline:
             self._deadline = time.monotonic() + self._patience

@@ -35,6 +35,11 @@ class Tenants:
     def keyed(self) -> bool:
         return bool(self._by_digest)
 
+    @property
+    def idle(self) -> bool:
+        """A request is open from its admission on, in any API, before an engine knows of it."""
+        return not any(tenant.usage.open_requests for tenant in self.by_name.values())
+
     def visit(self, headers: Mapping[bytes, bytes]) -> Visit | None:
         """None if the key is missing or wrong."""
         if not self.keyed:

@@ -43,6 +43,10 @@ class Stage(Shelf):
         self.up, self.peak, self.loads, self.broken = {}, 0, [], set()
         self.watch()
 
+    @property
+    def idle(self):
+        return not any(model.users for model in self.models)
+
     def load(self, entry):
         self.loads.append(name := entry.names[0])
         if name in self.broken:

@@ -13,9 +13,8 @@ from ray.exceptions import RayActorError
 from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 
-from headrace.api.anthropic import errors as anthropic
-from headrace.api.faults import LARGEST_BODY_BYTES, TOO_LARGE
-from headrace.api.openai import errors as openai
+from headrace.api.faults import LARGEST_BODY_BYTES, body_too_large
+from headrace.api.refusing import error_at, refusal_at
 from headrace.config.server import ServerConfig
 from headrace.serving.auth import OPEN_PATHS, refusal
 from headrace.serving.cluster.affinity import affinity_of
@@ -45,8 +44,7 @@ class Ingress:
         async for piece in request.stream():
             body += piece
             if len(body) > LARGEST_BODY_BYTES:
-                message = f"The body is larger than {LARGEST_BODY_BYTES // 2**20} MiB."
-                return _error(path, 413, message, TOO_LARGE)
+                return refusal_at(path, body_too_large())
         return await self._relay(scope, bytes(body))
 
     async def _relay(self, scope: dict[str, Any], body: bytes) -> Response:
@@ -68,7 +66,7 @@ class Ingress:
                 response = StreamingResponse(_bodies(first, parts), first.status)
                 response.raw_headers = list(first.headers)
                 return response
-        return _error(scope["path"], 503, f"{len(PAUSES)} replicas failed under this request.")
+        return error_at(scope["path"], 503, f"{len(PAUSES)} replicas failed under this request.")
 
 
 class Gathered(Collector):
@@ -95,9 +93,3 @@ async def _bodies(first: Part, rest: Any) -> AsyncIterator[bytes]:
             yield part.body
     finally:
         rest.cancel()
-
-
-def _error(path: str, status: int, message: str, code: str | None = None) -> Response:
-    if anthropic.is_anthropic_path(path):
-        return anthropic.error_response(status, message)
-    return openai.error_response(status, message, code=code)

@@ -42,10 +42,6 @@ class Shelf:
         self._closed = False
 
     @property
-    def idle(self) -> bool:
-        return not any(model.users for model in self.models)
-
-    @property
     def failure(self) -> None:
         """No model's fault ends the server."""
 
