@@ -12,10 +12,10 @@ from contextlib import (
 )
 from typing import Protocol
 
-from headrace.api.faults import MODEL_NOT_FOUND, TimedOut
+from headrace.api.faults import TimedOut, no_such_model
 from headrace.api.tenancy.tenant import Tenant
 from headrace.api.tenancy.visit import current_visit
-from headrace.errors import EngineError, RequestError
+from headrace.errors import EngineError
 from headrace.frontend.chat.events import Event
 from headrace.frontend.chat.prepare import PreparedChat, chat_prompt, prepare_chat
 from headrace.frontend.chat.request import ChatRequest
@@ -59,10 +59,7 @@ class Backend:
 
     @property
     def offered(self) -> list[str]:
-        """The names that the caller may ask for. To a tenant, no others exist."""
-        may_use = current_visit().tenant.may_use
-        names = self.names if any(map(may_use, self.names)) else ()
-        return [*names, *filter(may_use, [*self.adapters])]
+        return current_visit().tenant.offered(self.names, [*self.adapters])
 
     def serving(self, model: str | None) -> "Backend":
         """The backend to run a request on. An adapter's answers carry its own name."""
@@ -72,10 +69,7 @@ class Backend:
             view.name, view._adapter = model, adapter
             return view
         if (model and model not in self.names) or not any(map(may_use, self.names)):
-            served = ", ".join(map(repr, self.offered)) or "none for this key"
-            asked = f"model {model!r}" if model else "default model"
-            message = f"There is no {asked} here. This server has {served}."
-            raise RequestError(message, "model", MODEL_NOT_FOUND)
+            raise no_such_model(model, self.offered)
         return self
 
     def lend(self, model: str | None) -> AbstractAsyncContextManager["Backend"]:

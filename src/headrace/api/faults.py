@@ -1,7 +1,7 @@
 """What every API says alike of a request that it refuses."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 
 from headrace.errors import EngineError, RequestError
@@ -60,6 +60,13 @@ def http_headers(error: RequestError) -> dict[str, str]:
 def body_too_large() -> RequestError:
     message = f"The body is larger than {LARGEST_BODY_BYTES // 2**20} MiB."
     return RequestError(message, code=TOO_LARGE)
+
+
+def no_such_model(name: str | None, offered: Iterable[str]) -> RequestError:
+    served = ", ".join(map(repr, offered)) or "none for this key"
+    asked = f"model {name!r}" if name else "default model"
+    message = f"There is no {asked} here. This server has {served}."
+    return RequestError(message, "model", MODEL_NOT_FOUND)
 
 
 def check_objects(count: int, param: str) -> None:

@@ -15,7 +15,7 @@ from headrace.api.grpc.schema import inference_service
 from headrace.api.grpc.service import Inference
 from headrace.errors import StartupError
 from headrace.serving.listener import address_of
-from headrace.serving.monitoring.grpc_identity import IdentifyCall
+from headrace.serving.monitoring.grpc_identity import IdentifyCall, headers_of
 from headrace.serving.probes import DRAINING, Probes
 from headrace.serving.tenants import Tenants
 
@@ -77,12 +77,7 @@ class RequireKey(grpc.aio.ServerInterceptor):  # type: ignore[misc]
     async def intercept_service(
         self, continuation: Callable[[Any], Awaitable[Any]], call: Any
     ) -> Any:
-        headers = {
-            name.encode(): value.encode(errors="replace")
-            for name, value in call.invocation_metadata
-            if isinstance(value, str)
-        }
-        if visit := self._tenants.visit(headers):
+        if visit := self._tenants.visit(headers_of(call)):
             visit.make_current()  # this task goes on to handle the call
         if visit or call.method.startswith(f"/{health.SERVICE_NAME}/"):
             return await continuation(call)

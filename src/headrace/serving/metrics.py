@@ -11,7 +11,6 @@ from headrace.frontend.dispatcher import Dispatcher
 from headrace.frontend.gate import Job
 from headrace.frontend.outputs import RequestOutput
 from headrace.protocol.lora import Adapter
-from headrace.serving.fleet_metrics import FleetMetrics
 from headrace.serving.monitoring.course import Answer, Course
 from headrace.serving.monitoring.engine_metrics import engine_metrics
 from headrace.serving.monitoring.families import Families
@@ -92,7 +91,6 @@ class Metrics:
         yield new.gauge("headrace:model_loaded", "0 while it is stopped.", bool(self.dispatcher))
         if self.dispatcher:
             yield from engine_metrics(self.dispatcher, new)
-            yield from FleetMetrics(self._model_name, self.dispatcher).collect()
             if self.dispatcher.config.enable_lora:
                 yield self._adapters_in_use(new, self.dispatcher.config.max_loras)
         yield new.counter(

@@ -13,6 +13,19 @@ from headrace.api.openai.reply import Asked, Reply
 from headrace.errors import EngineError, RequestError
 
 
+def model_card(
+    name: str, created: int, max_model_len: int | None, parent: str | None
+) -> dict[str, str | int | None]:
+    return {
+        "id": name,
+        "object": "model",
+        "created": created,
+        "owned_by": "headrace",
+        "max_model_len": max_model_len,
+        "parent": parent,
+    }
+
+
 def openai_routes(backend: Backend) -> APIRouter:
     router = APIRouter(prefix="/v1")
 
@@ -39,14 +52,8 @@ def openai_routes(backend: Backend) -> APIRouter:
         return await answer(request, CompletionRequest, CompletionReply)
 
     def card(name: str) -> dict[str, str | int | None]:
-        return {
-            "id": name,
-            "object": "model",
-            "created": backend.created,
-            "owned_by": "headrace",
-            "max_model_len": backend.dispatcher.capacity.max_model_len,
-            "parent": None if name in backend.names else backend.name,
-        }
+        parent = None if name in backend.names else backend.name
+        return model_card(name, backend.created, backend.dispatcher.capacity.max_model_len, parent)
 
     @router.get("/models")
     async def models() -> Response:

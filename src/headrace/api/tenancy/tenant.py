@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
@@ -69,6 +69,10 @@ class Tenant:
 
     def may_use(self, model: str) -> bool:
         return any(model == each or fnmatchcase(model, each) for each in self._models)
+
+    def offered(self, names: Collection[str], adapters: Iterable[str]) -> list[str]:
+        """What it may ask for, of one model's names and adapters. To it, no others exist."""
+        return [*(names if any(map(self.may_use, names)) else ()), *filter(self.may_use, adapters)]
 
     def check(self) -> None:
         """Raises `PushedBack`, with the longest wait, unless it may send a request now."""

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from prometheus_client.core import Metric
 
+from headrace.engine.fleet.fleet import Fleet
 from headrace.frontend.dispatcher import Dispatcher
 from headrace.protocol.speculation import Acceptance
 from headrace.protocol.timing import Steps
@@ -45,6 +46,21 @@ def engine_metrics(dispatcher: Dispatcher, new: Families) -> Iterator[Metric]:
     yield new.histogram("vllm:iteration_tokens_total", "Tokens in a step.", _sizes(load.steps))
     if load.acceptance:
         yield from _speculation(load.acceptance, new)
+    yield from _replicas(dispatcher.engine, new)
+
+
+def _replicas(fleet: Fleet, new: Families) -> Iterator[Metric]:
+    """vLLM has no names for these."""
+    replicas = [(str(replica.index), replica) for replica in fleet.replicas]
+    up = {index: replica.ready is not None for index, replica in replicas}
+    yield new.gauges("headrace:replica_up", "1 while it takes requests.", "replica", up)
+    requests = {index: replica.open for index, replica in replicas}
+    yield new.gauges("headrace:replica_requests", "Open requests.", "replica", requests)
+    restarts = {index: replica.restarts for index, replica in replicas}
+    yield new.counters("headrace:replica_restarts", "Restarts.", "replica", restarts)
+    yield new.counter(
+        "headrace:requests_resumed", "Requests taken from a failed engine.", fleet.resumed
+    )
 
 
 def _sizes(steps: Steps) -> Histogram:

@@ -23,6 +23,12 @@ class Families:
         family.add_metric([self._model, *labels.values()], level)
         return family
 
+    def gauges(self, name: str, text: str, label: str, levels: Mapping[str, int]) -> Metric:
+        family = GaugeMetricFamily(name, text, labels=[LABEL, label])
+        for value, level in levels.items():
+            family.add_metric([self._model, value], level)
+        return family
+
     def counter(self, name: str, text: str, total: float) -> Metric:
         family = CounterMetricFamily(name, text, labels=[LABEL])
         family.add_metric([self._model], total)

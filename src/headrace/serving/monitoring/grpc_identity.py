@@ -8,15 +8,20 @@ import grpc
 from headrace.serving.monitoring.identity import identify
 
 
+def headers_of(call: Any) -> dict[bytes, bytes]:
+    """Its text metadata, in the form of HTTP's headers."""
+    return {
+        name.encode(): value.encode(errors="replace")
+        for name, value in call.invocation_metadata
+        if isinstance(value, str)
+    }
+
+
 class IdentifyCall(grpc.aio.ServerInterceptor):  # type: ignore[misc]
     """It runs in the task that goes on to handle the call."""
 
     async def intercept_service(
         self, continuation: Callable[[Any], Awaitable[Any]], call: Any
     ) -> Any:
-        identify(
-            (name.encode(), value.encode(errors="replace"))
-            for name, value in call.invocation_metadata
-            if isinstance(value, str)
-        )
+        identify(headers_of(call).items())
         return await continuation(call)

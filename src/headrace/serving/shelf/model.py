@@ -40,9 +40,7 @@ class Model:
 
     @property
     def offered(self) -> list[str]:
-        """As `Backend.offered`."""
-        may_use, names = current_visit().tenant.may_use, dict.fromkeys(self.entry.names)
-        return [*(names if any(map(may_use, names)) else ()), *filter(may_use, self.adapters)]
+        return current_visit().tenant.offered(dict.fromkeys(self.entry.names), self.adapters)
 
     @property
     def status(self) -> str:

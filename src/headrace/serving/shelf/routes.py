@@ -10,6 +10,7 @@ from fastapi import APIRouter, Request, Response
 from starlette.types import Message, Receive, Scope, Send
 
 from headrace.api.http import json_response, read_request, while_connected
+from headrace.api.openai.routes import model_card
 from headrace.api.openai.transcription_form import FORM_READ, TranscriptionForm, read_form
 from headrace.api.refusing import refusal_at
 from headrace.config.server import ServerConfig
@@ -31,15 +32,8 @@ def shelf_routes(shelf: Shelf, config: ServerConfig) -> APIRouter:
 
     def card(model: Model, name: str) -> dict[str, str | int | None]:
         limits = model.loaded.backend.dispatcher.capacity if model.loaded else model.entry.engine
-        return {
-            "id": name,
-            "object": "model",
-            "created": created,
-            "owned_by": "headrace",
-            "max_model_len": limits.max_model_len,
-            "parent": model.name if name in model.adapters else None,
-            "status": model.status,
-        }
+        parent = model.name if name in model.adapters else None
+        return model_card(name, created, limits.max_model_len, parent) | {"status": model.status}
 
     @router.get("/v1/models")
     async def models() -> Response:

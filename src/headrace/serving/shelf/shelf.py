@@ -12,10 +12,10 @@ from operator import attrgetter
 from typing import TypeVar
 
 from headrace.api.backend import Backend
-from headrace.api.faults import MODEL_NOT_FOUND
+from headrace.api.faults import no_such_model
 from headrace.api.tenancy.visit import current_visit
 from headrace.config.catalog import Entry
-from headrace.errors import HeadraceError, RequestError
+from headrace.errors import HeadraceError
 from headrace.serving.probes import DRAINING
 from headrace.serving.shelf.model import Loaded, Model
 
@@ -61,10 +61,7 @@ class Shelf:
         for model in self.models:
             if (name or model.name) in model.offered:
                 return model
-        served = ", ".join(repr(each) for model in self.models for each in model.offered)
-        asked = f"model {name!r}" if name else "default model"
-        message = f"There is no {asked} here. This server has {served or 'none for this key'}."
-        raise RequestError(message, "model", MODEL_NOT_FOUND)
+        raise no_such_model(name, (each for model in self.models for each in model.offered))
 
     @asynccontextmanager
     async def borrow(self, name: str | None) -> AsyncIterator[Loaded]:
