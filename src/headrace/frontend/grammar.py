@@ -17,6 +17,7 @@ from headrace.config.checking import refuse_unknown
 from headrace.config.engine import EngineConfig
 from headrace.engine.channel import Channel
 from headrace.engine.child import Child
+from headrace.engine.client import CLOSED
 from headrace.errors import EngineError, RequestError, StartupError
 from headrace.frontend.params import StructuredOutputsParams
 from headrace.protocol.request import Constraint
@@ -83,6 +84,7 @@ class GrammarChecker:
         self._case = lru_cache(KEPT_VERDICTS)(lambda form: _Case())
         self._room = threading.Semaphore(MOST_TRIALS[backend])
         self._idle = deque[tuple[Child, Channel[Verdict, Alphabet | Form]]](maxlen=IDLE_TRIALS)
+        self._busy, self._closed = set[Child](), False
 
     def check(self, params: StructuredOutputsParams, after: str) -> Constraint:
         form = _form(params, self._backend)
@@ -99,16 +101,31 @@ class GrammarChecker:
         return Constraint(verdict.grammar, after, form.backend)
 
     def close(self) -> None:
+        """Trials under way end too, or the program's exit would wait for their threads."""
+        self._closed = True
         self._idle.clear()
+        for child in self._busy.copy():
+            child.process.kill()
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise EngineError(CLOSED)
 
     def _try(self, form: Form) -> Verdict | None:
         """A process that is not put back among the idle is dropped, which ends it."""
+        self._check_open()
         try:
             child, channel = self._take_process()
-            channel.send(form)
-            while not (verdicts := channel.receive()):
-                pass
+            self._busy.add(child)
+            try:
+                self._check_open()  # `close` may have missed this one
+                channel.send(form)
+                while not (verdicts := channel.receive()):
+                    pass
+            finally:
+                self._busy.discard(child)
         except (EOFError, ConnectionError):
+            self._check_open()
             return None
         except OSError as error:
             raise EngineError(f"No process could be started to check a grammar: {error}") from None
