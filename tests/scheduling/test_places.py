@@ -68,13 +68,16 @@ class Simulation:
         raise AssertionError("a request is stuck")
 
 
+@pytest.mark.parametrize("tenants", ["a", "abc"])
 @pytest.mark.parametrize("seed", range(60))
-def test_every_request_ends_and_runs_with_its_own_adapter(seed):
+def test_every_request_ends_and_runs_with_its_own_adapter(seed, tenants):
+    """Tenants change places in the order as they are served, even while their requests wait."""
     source = random.Random(seed)
     run, aborted = Simulation(source.randint(1, 3), source.randint(0, 4), pages=12), set()
     for number in range(40):
         prompt, adapter = [1] * source.randint(1, 20), source.choice([None, *ADAPTERS])
         fields = {"adapter": adapter, "priority": source.choice([0, 0, 1])}
+        fields["tenant"] = source.choice(tenants)
         run.scheduler.add(Request(number, prompt, source.randint(1, 12), **fields))
         for _ in range(source.randint(0, 3)):
             run.step()

@@ -63,7 +63,7 @@ class Places:
             return []
         # The queue may be long, and no more adapters than there are places could come in.
         absent = (key for key in self._parked if key not in self._by_key)
-        keys = heapq.nsmallest(len(self._places), absent, key=lambda key: self._parked[key][0])
+        keys = heapq.nsmallest(len(self._places), absent, key=self._first_for)
         keys += [key for key, place in self._by_key.items() if not place.reading]
         self._changed = False
         return [sequence for key in keys for sequence in self._parked.pop(key, ())]
@@ -106,6 +106,11 @@ class Places:
                 place.adapter = None
             self._changed = True
 
+    def _first_for(self, key: bytes) -> Sequence:
+        """Tenants change their order as they are served, which may bury a claimant in its heap."""
+        first, closure = self._parked[key][0], self._closures.get(key)
+        return min(first, closure.claimant) if closure else first
+
     def _claim(self, adapter: Adapter) -> Place | None:
         free = [place for place in self._places if place.free]
         if not free:
@@ -131,8 +136,11 @@ class Places:
             self._closures[adapter.key] = Closure(place, sequence, self.last_arrival)
 
     def _is_closed(self, place: Place, sequence: Sequence) -> bool:
-        """A more urgent request than the claimant may still come in, or its tenant's older one."""
-        return any(
+        """A more urgent request than the claimant may still come in, or its tenant's older one.
+
+        So may whoever reaches an unused place first, or adapters could be read in turns for ever.
+        """
+        return bool(place.users) and any(
             each.place is place
             and each.claimant < sequence
             and (
