@@ -10,6 +10,8 @@ from headrace.platforms.base import Platform
 Pass = Callable[[BatchShape], None]
 """Runs a batch whose inputs and outputs are at fixed addresses."""
 
+MOST_VERIFYING_ROWS = 4  # in a replay. With more, there are thousands of shapes, each seldom met
+
 
 class Recordings:
     """A *graph* is recorded at start-up, and smaller batches are padded to it.
@@ -34,7 +36,7 @@ class Recordings:
         """False, with nothing done, if no recording serves this shape and none can be made."""
         if replay := self.replays.get(shape):
             replay()
-        elif self._records_steps and (shape.longest or not shape.chunks):
+        elif self._records_steps and _recurs(shape):
             if replay := self._platform.run_and_record(partial(work, shape)):
                 self.replays[shape] = replay
             else:
@@ -52,3 +54,8 @@ class Recordings:
         if index == len(recorded) or shape.chunks > recorded[index].chunks:
             return None
         return recorded[index]
+
+
+def _recurs(shape: BatchShape) -> bool:
+    """Whether later steps are likely to have exactly this shape."""
+    return shape.rows <= MOST_VERIFYING_ROWS if shape.longest else not shape.chunks
