@@ -65,7 +65,7 @@ def _parse(data: bytes, kind: type[Body]) -> Body:
         message = f"The body has more than {MOST_BRACKETS} opening brackets and braces."
         raise RequestError(message, code=TOO_LARGE)
     try:
-        fields = pydantic_core.from_json(data)
+        fields = pydantic_core.from_json(data, cache_strings="keys")  # or it would keep prompts
     except ValueError as error:
         raise RequestError(f"The body is not valid JSON: {error}.") from None
     if not isinstance(fields, dict):

@@ -15,6 +15,7 @@ from fastapi import FastAPI
 
 from headrace.config.server import ServerConfig
 from headrace.errors import EngineError
+from headrace.malloc import trim_heap
 from headrace.serving.connection import impatient
 from headrace.serving.discretion import withhold_messages
 from headrace.serving.listener import BACKLOG, address_of
@@ -29,6 +30,7 @@ logger = logging.getLogger(__name__)
 # Longer than clients and proxies keep an idle connection, so that none reuses one as it closes.
 KEEP_ALIVE_SECONDS = 75
 SHUTDOWN_SECONDS = 3
+TRIM_TICKS = 2  # tenths of a second with no request, after which a burst's memory is given back
 
 
 class Engines(Protocol):
@@ -66,6 +68,7 @@ class Server(uvicorn.Server):
         self._grpc: GrpcServer | None = None
         self._failure: str | None = None
         self._patience, self._deadline = config.shutdown_timeout, 0.0
+        self._idle_ticks = 0
 
     def run_on(self, listener: socket.socket, grpc_port: socket.socket | None = None) -> None:
         """Returns after SIGINT or SIGTERM, and raises `EngineError` if no engine is left."""
@@ -90,6 +93,9 @@ class Server(uvicorn.Server):
 
     async def on_tick(self, counter: int) -> bool:
         self._failure = self._engines.failure
+        self._idle_ticks = self._idle_ticks + 1 if self._tenants.idle else 0
+        if self._idle_ticks == TRIM_TICKS:
+            trim_heap()
         if self._grpc:
             await self._grpc.follow_readiness()
         return await super().on_tick(counter) or self._failure is not None or self._drained()
