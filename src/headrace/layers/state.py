@@ -1,6 +1,7 @@
 """Layers that keep a fixed amount of state for each running request."""
 
 import math
+import mmap
 from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -37,10 +38,17 @@ def allocate_state(
 ) -> list[Tensor]:
     """Returns all of it, as a [layers, entries, *shape] stack for each shape."""
     stacks = {
-        each: torch.zeros(count, entries, *each.shape, dtype=each.dtype, device=device)
+        each: _zeros((count, entries, *each.shape), each.dtype, device)
         for each, count in Counter(each for layer in layers for each in layer.shapes).items()
     }
     shares = {each: iter(stack) for each, stack in stacks.items()}
     for layer in layers:
         layer.state = tuple(next(shares[each]) for each in layer.shapes)
     return [*stacks.values()]
+
+
+def _zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """In host memory they are fresh pages, which cost nothing until a slot is used."""
+    if device.type != "cpu" or not (size := math.prod(shape) * dtype.itemsize):
+        return torch.zeros(shape, dtype=dtype, device=device)
+    return torch.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE), dtype=dtype).view(shape)
