@@ -64,6 +64,8 @@ def test_flags_are_spelled_as_vllms():
         (["serve", "m", "--gpu-memory-utilization", "2"], "gpu_memory_utilization"),
         (["serve", "m", "--port", "70000"], "port"),
         (["serve", "m", "--api-key", ""], "api_key"),
+        (["serve", "m", "--api-key", "a", "b"], "--keys-file"),
+        (["serve", "--api-key=a", "b", "m"], "--keys-file"),
         (["serve", "m", "--hf-overrides", "[1]"], "overrides"),
         (["serve", "m", "--hf-overrides", "{"], "overrides"),
         (["serve", "m", "--max-model-length", "8"], "--max-model-length"),

@@ -6,6 +6,7 @@ import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from itertools import takewhile
 from typing import Any, Generic, NamedTuple, TypeVar, get_args
 
 import tyro
@@ -184,8 +185,18 @@ class _Line:
             if name == "max_model_len" and name in self._kinds and following in ("auto", "-1"):
                 value()
                 self.values[name] = None
+            elif name == "api_key" and self._lists_keys(bool(equals)):
+                raise StartupError("--api-key takes one key. List several in a --keys-file.")
             else:
                 self.words.append(word if path else flag + equals + attached)
+
+    def _lists_keys(self, attached: bool) -> bool:
+        """As vLLM's flag may. tyro's message would show the others. One word may be MODEL."""
+        if "keys_file" not in self._kinds:
+            return False
+        words = len([*takewhile(lambda word: not word.startswith("-"), self._rest)]) + attached
+        has_model = "model" in self.values or not "".join(self.words[:1] or "-").startswith("-")
+        return words > (1 if has_model else 2)
 
 
 def _json_or_text(word: str) -> Any:

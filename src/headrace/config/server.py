@@ -19,7 +19,7 @@ class ServerConfig:
     grpc_port: Annotated[int, Meta(ge=0, le=65535)] | None = None
     """Serve gRPC too, on this port. 0 takes a free one. It needs the grpc extra."""
     api_key: Text | None = field(default=None, repr=False)
-    """The bearer token that all routes but /health and /ready ask for. Default: none is needed."""
+    """The key, as Bearer or x-api-key, for all routes but /health and /ready. Default: none."""
     keys_file: Text | None = None
     """A YAML file of tenants, with their keys, models and quotas."""
     ssl_certfile: Text | None = None
@@ -65,7 +65,7 @@ class ServerConfig:
     lora_modules: tuple[Text, ...] = ()
     """LoRA adapters that requests may name as their model, each as NAME=PATH."""
     allowed_lora_path: Text | None = None
-    """A folder from which clients may load LoRA adapters, and so unload any. Default: none."""
+    """A folder from which admins may load LoRA adapters, and so unload any. Default: none."""
     memory_budget_bytes: Annotated[int, Meta(ge=1)] | None = None
     """The device memory that the models of a config file share."""
     model_idle_timeout: Annotated[float, Meta(ge=0, le=2**31)] = 900

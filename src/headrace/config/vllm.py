@@ -128,7 +128,7 @@ DIFFERENCES = {
                    "data-parallel-start-rank data-parallel-supervisor-port "
                    "dp-supervisor-probe-failure-threshold dp-supervisor-probe-interval-s "
                    "dp-supervisor-probe-timeout-s disable-nccl-for-dp-synchronization",
-                   "--data-parallel-size is enough on one machine. Beyond it, balance servers."),
+                   "--data-parallel-size is enough on one machine. Beyond it, use Ray Serve."),
         Difference("decode-context-parallel-size prefill-context-parallel-size dcp-comm-backend "
                    "cp-kv-cache-interleave-size dcp-kv-cache-interleave-size",
                    "A context is not split. Use --tensor-parallel-size.", (1,)),
@@ -166,8 +166,8 @@ DIFFERENCES = {
         Difference("h11-max-header-count h11-max-incomplete-event-size",
                    "Headers are not read by h11."),
         Difference("disable-fastapi-docs", "There are no docs pages, only /openapi.json.", ON),
-        Difference("enable-offline-docs enable-tokenizer-info-endpoint",
-                   "That route is not served. /openapi.json lists those that are."),
+        Difference("enable-offline-docs", "There are no docs pages, only /openapi.json."),
+        Difference("enable-tokenizer-info-endpoint", "/tokenizer_info is always served.", ON),
         Difference("fail-on-environ-validation", "VLLM_ variables are not read."),
     ],
     "Logs and metrics": [

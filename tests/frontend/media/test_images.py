@@ -171,7 +171,7 @@ def test_a_model_that_takes_no_images_says_why(folder, tmp_path, monkeypatch):
     (tmp_path / "preprocessor_config.json").unlink()
     assert "no preprocessor_config.json" in reason(tmp_path)
     monkeypatch.setattr("headrace.models.vision.processor.find_spec", lambda name: None)
-    assert "pip install 'headrace[vision]'" in reason(folder)
+    assert "pip install '.[vision]'" in reason(folder)
 
 
 @pytest.mark.parametrize(

@@ -63,7 +63,8 @@ def _connect() -> Any:
         import ray
     except ImportError:
         raise StartupError(
-            "distributed_executor_backend='ray' needs Ray: pip install 'headrace[ray]'."
+            "distributed_executor_backend='ray' needs Ray. "
+            "In Headrace's folder, run: pip install '.[ray]'"
         ) from None
     if not ray.is_initialized():
         try:

@@ -110,7 +110,7 @@ def _open(settings: EngineConfig, folder: Path) -> Processor:
     ):
         raise NoImages("This checkpoint has no preprocessor_config.json, which images need.")
     if find_spec("PIL") is None:
-        raise NoImages("Images need pillow. Run `pip install 'headrace[vision]'` and start again.")
+        raise NoImages("Images need pillow. In Headrace's folder, run: pip install '.[vision]'")
     try:
         return _load(family, entries, folder, settings.mm_processor_kwargs)
     except StartupError:

@@ -38,7 +38,9 @@ def build_app(args: Mapping[str, Any]) -> Any:
     try:
         from headrace.serving.cluster.deployments import bind
     except ImportError as error:
-        raise StartupError(f"This needs Ray: pip install 'headrace[ray]'. ({error})") from None
+        raise StartupError(
+            f"This needs Ray ({error}). In Headrace's folder, run: pip install '.[ray]'"
+        ) from None
     return bind(engine, server, scale.autoscaling_config)
 
 
