@@ -19,9 +19,10 @@ def pytest_addoption(parser):
 
 def pytest_collection_finish():
     if os.environ.get("TRITON_INTERPRET") == "1" and find_spec("triton"):
-        from tests.interpreter import patch_language_once_a_launch
+        from tests.interpreter import check_every_access, patch_language_once_a_launch
 
         patch_language_once_a_launch()
+        check_every_access()
     gc.freeze()  # or each full collection would walk torch, transformers and the SDKs
 
 

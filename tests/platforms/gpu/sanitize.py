@@ -28,6 +28,7 @@ ROOT = Path(__file__).parents[3]
 TOOLS = ("memcheck", "racecheck", "synccheck")
 OURS = "regex=^[a-z][a-z0-9_]*_kernel$"  # PyTorch's names are mangled
 LARGE = re.compile("full_size|real_heads")
+NOISE = re.compile("Host Frame|Saved host|site-packages|^Extension modules")
 TESTS_PER_KERNEL = 2
 MOST_PROCESSES = 16  # each takes about 1 GB of the GPU
 
@@ -64,11 +65,21 @@ def note_launches(request, monkeypatch):
 
 
 def run_share(tool, tests, share, launches, limit):
-    """Returns what it printed, if it failed."""
+    """Returns what it printed, if it failed. It stops there, since a fault spoils the context."""
     command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", "--print-limit", "3"]
     command += ["--kernel-name", OURS, "--report-api-errors", "no"]
     command += ["--target-processes", "application-only"]  # not the compilers
-    command += [sys.executable, "-m", "pytest", "-q", "--tb=line", "-m", "gpu", "-p", __spec__.name]
+    command += [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-xq",
+        "--tb=line",
+        "-m",
+        "gpu",
+        "-p",
+        __spec__.name,
+    ]
     command += ["-p", "no:cacheprovider", f"--share={share}", f"--launches={launches}", *tests]
     # With its cache, PyTorch would put tensors side by side, where an overrun does not show.
     uncached = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"} if tool == "memcheck" else {}
@@ -83,8 +94,8 @@ def run_share(tool, tests, share, launches, limit):
             output = f"{process.communicate()[0]}\nStopped after {limit} s."
     if process.returncode in (0, pytest.ExitCode.NO_TESTS_COLLECTED):
         return None
-    lines = [line for line in output.splitlines() if not re.search("Host Frame|Saved host", line)]
-    return "\n".join([f"--- {tool}, share {share}", *lines[-30:]])
+    lines = [line for line in output.splitlines() if not NOISE.search(line)]
+    return "\n".join([f"--- {tool}, share {share}", *lines[:40], *lines[40:][-10:]])
 
 
 def run_tools(tools, tests, folder, limit):

@@ -55,6 +55,7 @@ class Tensors(NamedTuple):
 
 
 OUTPUT_AXES = Tensors(1, 1, 2, 2, 2, 1, 1, None)  # type: ignore[arg-type]
+TABLES = "scales", "zeros", "minimums"
 
 
 class Packed(NamedTuple):
@@ -78,7 +79,7 @@ def pack(parts: Sequence[Quantized], bias: Tensor | None, dtype: torch.dtype) ->
         if not alike or not _alike(alike[-1][0], packed):
             alike.append([])
         alike[-1].append(packed)
-    return [_join(packs) for packs in alike]
+    return [_with_whole_words(_join(packs)) for packs in alike]
 
 
 def _pack_one(layout: Quantized, bias: Tensor | None, dtype: torch.dtype) -> Packed:
@@ -163,3 +164,15 @@ def _join(packs: list[Packed]) -> Packed:
         for axis, *parts in fields
     )
     return packs[0]._replace(tensors=Tensors(*joined))
+
+
+def _with_whole_words(packed: Packed) -> Packed:
+    """Kernels read the word around a table's entry, so the last entry's word must be there."""
+
+    def padded(table: Tensor | None) -> Tensor | None:
+        if table is None or not (lacking := -table.nbytes % 4 // table.itemsize):
+            return table
+        return F.pad(table.flatten(), (0, lacking))[:-lacking].view(table.shape)
+
+    tables = {name: padded(getattr(packed.tensors, name)) for name in TABLES}
+    return packed._replace(tensors=packed.tensors._replace(**tables))
