@@ -13,6 +13,10 @@ from headrace.models.files import read_json, read_text
 # What a tokenizer with no tokenizer.json is made of.
 LEGACY_FILES = ["tokenizer.model", "vocab.json", "merges.txt", "vocab.txt", "added_tokens.json"]
 
+# The library caches words for each thread that calls it. Its own 10,000 take 4 MB a thread, which
+# fill over hours, and save a tenth of the time.
+CACHED_WORDS = 1000
+
 # Byte-level vocabularies write a printable byte as itself, and the others from U+0100 on.
 _UNPRINTABLE = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
 BYTE_OF_SYMBOL = {0x100 + index: byte for index, byte in enumerate(_UNPRINTABLE)}
@@ -24,6 +28,8 @@ class Tokenizer:
         self._backend = _load_backend(folder)
         self._backend.no_truncation()
         self._backend.no_padding()
+        if resize_cache := getattr(self._backend.model, "_resize_cache", None):
+            resize_cache(CACHED_WORDS)
         config = read_json(folder / "special_tokens_map.json") | read_json(
             folder / "tokenizer_config.json"
         )
