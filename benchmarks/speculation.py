@@ -251,12 +251,13 @@ def using(kernels: str, engine: Any) -> Iterator[None]:
             raise ValueError(f"--kernels has no choice {name!r}")
     tiling.choose_tiles.cache_clear()
     forward = engine._runner._forward
+    graphs = forward._recordings._graphs
     with torch.inference_mode():
         forward.load_rows([], [])
-        for shape in [shape for shape in forward._graphs if shape.longest]:
+        for shape in [shape for shape in graphs if shape.longest]:
             step = partial(forward._run_in_place, shape)
             step()
-            forward._graphs[shape] = forward._platform.record(step)
+            graphs[shape] = forward._platform.record(step)
     yield
     tiles.STRIPS[:], tiling.SHORT_ROWS = before
 

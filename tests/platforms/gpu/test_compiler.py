@@ -96,6 +96,7 @@ def test_unwritten_indices_are_harmless():
     ids=["tuned", "rewired", "fp8", "experts", "deterministic", "speculating"],
 )
 def test_no_request_waits_for_a_kernel(shape, settings, caplog, monkeypatch, tmp_path):
+    caplog.set_level(logging.DEBUG, "headrace")
     monkeypatch.setattr(TritonCompiler, "_stamp", lambda self, key: tmp_path / "stamp")
     for kernel in gc.get_objects():  # or earlier tests would have done this engine's work
         if issubclass(type(kernel), triton.runtime.JITFunction):
@@ -103,7 +104,7 @@ def test_no_request_waits_for_a_kernel(shape, settings, caplog, monkeypatch, tmp
     engine = start_engine(
         SHAPES / shape, load_format="dummy", hf_overrides={"num_hidden_layers": 1},
         block_size=None, max_num_seqs=None, max_num_batched_tokens=None, max_model_len=10_000,
-        kv_cache_memory_bytes=256 << 20, log_level="debug", **settings,
+        kv_cache_memory_bytes=256 << 20, **settings,
     )  # fmt: skip
     assert "Found" in caplog.text and "Not compiled ahead" not in caplog.text
     assert triton.knobs.compilation.listener is not None
