@@ -12,6 +12,7 @@ from reliability.subject import Subject, device_mebibytes, resident_bytes
 from reliability.traffic import Call
 
 SETTLE_SECONDS = 20
+QUIET_SECONDS = 1.2  # by when the server and its engine have given their free memory back
 LEAST_ROUNDS = 6
 # The last third of the rounds may stand this far above the middle third. The first warms up.
 SLACK_SHARE, SLACK_MEBIBYTES, SLACK_DESCRIPTORS, SLACK_DEVICE_MEBIBYTES = 0.02, 2, 2, 64
@@ -59,7 +60,7 @@ class Record:
         """With no client left, the server must come to hold nothing. Then it is measured."""
         deadline = time.monotonic() + SETTLE_SECONDS
         while True:
-            time.sleep(0.3)
+            time.sleep(QUIET_SECONDS)
             self.counters = self.subject.metrics()
             held = {n: self.counters.get(n) for n in HELD if self.counters.get(n) != 0}
             if not held or time.monotonic() > deadline:

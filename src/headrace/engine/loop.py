@@ -8,6 +8,7 @@ from queue import Empty, SimpleQueue
 from headrace.engine.channel import Channel
 from headrace.engine.core import Engine
 from headrace.errors import EngineError
+from headrace.malloc import trim_heap
 from headrace.protocol.messages import (
     Abort,
     Command,
@@ -31,9 +32,10 @@ def run(
     channel: Channel[Command, Report],
     inbox: SimpleQueue[Command | Failed],
 ) -> None:
-    reported, due = Load(), 0.0
+    reported, due, worked = Load(), 0.0, False
     while True:
         updates = step()
+        worked |= bool(updates)
         load, now = engine.load, time.monotonic()
         # A front end with no requests may read nothing for hours, while peers keep this one busy.
         if updates or ((load != reported or now >= due) and channel.writable):
@@ -45,6 +47,9 @@ def run(
             try:
                 command = inbox.get(timeout=BEAT_SECONDS)
             except Empty:
+                if worked:
+                    trim_heap()
+                worked = False
                 break
             if refused := _obey(engine, command):
                 channel.send(Progress(refused, reported))
