@@ -50,8 +50,8 @@ def compile_instead_of_launching(target, shared_memory):
     return compiled
 
 
-def call_attention(ops, spec, dtype, sinks=None, held=None):
-    table, slots, pages = slot_table([(0, 20), (7, 1)], slots=512)
+def call_attention(ops, spec, dtype, sinks=None, held=None, rows=8):
+    table, slots, pages = slot_table([(0, 20), (7, 1)], slots=rows)
     batch = Ops.gather_batch(table, *row_tensors(slots, [20, 1]))
     cache = filled_cache(table, pages, spec.cache, dtype)
     cache = cache._make(half.to(held or dtype) for half in cache)
@@ -89,7 +89,7 @@ def call_lora(ops, x):
 
 def call_every_op(ops):
     spec = AttentionSpec(32, 0.1, PagedKV(8, 128))
-    table, batch, cache = call_attention(ops, spec, torch.bfloat16)
+    table, batch, cache = call_attention(ops, spec, torch.bfloat16, rows=512)
     rows = batch.slots, batch.query_starts
     ops.gather_batch(table, *rows, batch.shape)
     x = torch.zeros(2048, 1024, dtype=torch.bfloat16)

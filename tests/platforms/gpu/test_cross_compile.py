@@ -13,6 +13,7 @@ import headrace
 from tests.platforms.gpu.targets import ALWAYS, TARGETS
 
 PLATFORMS = Path(headrace.__file__).parent / "platforms"
+QUICK = {"DISABLE_PTXAS_OPT": "1", "TRITON_DISABLE_LINE_INFO": "1"}  # neither moves shared memory
 
 
 def kernels_in(folder):
@@ -29,7 +30,7 @@ def test_every_kernel_compiles_and_fits(target, pytestconfig):
     done = subprocess.run(
         [sys.executable, "-m", "tests.platforms.gpu.compile_for", target],
         cwd=Path(__file__).parents[3],
-        env=os.environ | {"TRITON_INTERPRET": "0"},
+        env=os.environ | {"TRITON_INTERPRET": "0"} | QUICK,
         capture_output=True,
         text=True,
     )
