@@ -47,3 +47,8 @@ def test_paths_numpy_numbers_and_torch_types_are_taken():
     given = {"model": Path("folder"), "max_num_seqs": np.int64(4), "dtype": torch.bfloat16}
     expected = EngineConfig(model="folder", max_num_seqs=4, dtype="bfloat16")
     assert build_settings(EngineConfig, given) == expected
+
+
+def test_none_for_an_object_means_its_default_as_in_vllm():
+    empty = dict.fromkeys(["speculative_config", "kv_transfer_config", "hf_overrides"])
+    assert build_settings(EngineConfig, {"model": "m"} | empty) == EngineConfig(model="m")

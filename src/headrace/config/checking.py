@@ -79,9 +79,11 @@ def refuse_unknown(
 
 def build_settings(kind: type[Record], values: Mapping[str, Any]) -> Record:
     """Build a settings dataclass, refusing an unknown or ill-typed setting by name."""
-    known = [field.name for field in dataclasses.fields(kind)]  # type: ignore[arg-type]
+    known = {field.name: field for field in dataclasses.fields(kind)}  # type: ignore[arg-type]
     values = {name: value for name, value in values.items() if not excuse(name, value, known)}
     refuse_unknown(values, known, "setting")
+    # vLLM's way to say that an object has no entries.
+    values |= {n: {} for n, v in values.items() if v is None and known[n].default_factory is dict}
     try:
         return build_record(kind, values)
     except Invalid as error:
