@@ -135,10 +135,10 @@ def memory(subject: Subject, clients: int, length: int) -> dict[str, float]:
         while now[WRITTEN] < clients * ANSWER // 4 or (now[READ] < clients * length):
             assert not work.done(), work.result()
             await asyncio.sleep(0.02)
-            now = (levels := subject.metrics()) - before
+            now = (levels := await asyncio.to_thread(subject.metrics)) - before
         grown = resident() - idle
         work.cancel()
-        assert levels["vllm:num_requests_running"] == clients
+        assert (running := levels["vllm:num_requests_running"]) == clients, f"{running} ran"
         tokens = now[READ] + now[WRITTEN]
         pages = levels["vllm:kv_cache_usage_perc"] * POOL_BYTES
         return {"pages": pages / tokens, "processes": grown / tokens}
@@ -181,6 +181,7 @@ def serving(model: list[str], root: Path) -> Iterator[Subject]:
 def run_batch(model: list[str], root: Path, lines: int) -> tuple[float, int]:
     """CPU seconds and peak bytes, of all its processes."""
     source, target = root / f"in{lines}", root / f"out{lines}"
+    target.unlink(missing_ok=True)  # or the run would resume it
     with source.open("w") as file:
         for number, body in enumerate(asking(prompts(lines, SHORT), 8, model="base")):
             row = {"custom_id": str(number), "url": "/v1/completions", "body": body}
@@ -201,8 +202,10 @@ def batch(model: list[str], root: Path) -> Iterator[Row]:
     """A file of one line gives the cost of starting. The pool is small, so both files fill it."""
     pool, sizes = 16 << 20, (LINES, LINES * SCALE)
     model = [*model, f"--kv-cache-memory-bytes={pool}"]
-    start, _ = run_batch(model, root, 1)
-    seconds, peaks = zip(*(run_batch(model, root, lines) for lines in sizes), strict=True)
+    # Starting costs more than the smaller file, and varies, so each is the best of three.
+    rounds = [[run_batch(model, root, lines) for lines in (1, *sizes)] for _ in range(3)]
+    (start, _), *best = map(min, zip(*rounds, strict=True))
+    seconds, peaks = zip(*best, strict=True)
     each = [(spent - start) / (8 * n) * 1e6 for spent, n in zip(seconds, sizes, strict=True)]
     yield "run-batch: lines", "us", each[0], each[1]
     yield "memory, run-batch: lines", "B", *(peak / (pool / TOKEN_BYTES) for peak in peaks)
