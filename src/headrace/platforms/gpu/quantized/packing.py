@@ -174,5 +174,5 @@ def _with_whole_words(packed: Packed) -> Packed:
             return table
         return F.pad(table.flatten(), (0, lacking))[:-lacking].view(table.shape)
 
-    tables = {name: padded(getattr(packed.tensors, name)) for name in TABLES}
+    tables: dict[str, Any] = {name: padded(getattr(packed.tensors, name)) for name in TABLES}
     return packed._replace(tensors=packed.tensors._replace(**tables))
