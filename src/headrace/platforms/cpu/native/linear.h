@@ -9,6 +9,17 @@
 
 enum { PANEL = 2 * LANES };
 
+// How a few rows keep the memory busy: the plain panels that they read side by side, how far ahead
+// quantized ones are fetched, and into which caches. AMD's cores do best on one stream that leaves
+// their L2 alone, and Intel's on several that fill it.
+#ifdef __SSE4A__  // which only AMD has
+enum { LONE_STREAMS = 1, REACH = 2, LOCALITY = 0 };
+#else
+enum { LONE_STREAMS = 4, REACH = 1, LOCALITY = 2 };
+#endif
+
+INLINE void prefetch_weights(const char *line) { __builtin_prefetch(line, 0, LOCALITY); }
+
 // How the arguments of every linear kernel begin.
 #define OPERANDS                                                                                   \
     Element *y;       /* [rows, outputs], or [rows, outputs / 2] if gated */                       \

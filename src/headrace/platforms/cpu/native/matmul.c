@@ -4,7 +4,9 @@
 // of the batch or on the number of threads.
 #include "tile.h"
 
-#if defined(ELEMENT_bfloat16) && LANES == NATIVE_LANES && \
+#if defined(ELEMENT_bfloat16) && LANES == 16 && defined(__AVX512BF16__)
+#include "bfloat16.h"
+#elif defined(ELEMENT_bfloat16) && LANES == NATIVE_LANES && \
     (LANES == 16 ? defined(__AVX512VNNI__) : defined(__AVX2__))
 #include "pairs.h"
 #else
@@ -12,7 +14,7 @@
 #endif
 
 enum {
-    PREFETCH_BYTES = 1024,
+    PREFETCH_BYTES = 4096 / LONE_STREAMS,
     BLOCK_BYTES = 256 << 10,  // of prepared rows, to stay in the L2 cache...
     MIN_BLOCK_ROWS = 48,      // ...unless too few rows would share each read of the weights...
     MAX_BLOCK_ROWS = 144,     // ...or their totals would crowd it
@@ -127,7 +129,8 @@ static void multiply_block(const Linear *a, Range rows, Range panels) {
     Block b;
     prepare_block(&b, a, rows);
     // The panels are cut into runs, one for each stream, which are read straight through.
-    Index run = ceil_div(panels.end - panels.first, b.tiles == 1 ? STREAMS : SHARED_STREAMS);
+    Index streams = b.tiles == 1 ? max(LONE_STREAMS, WIDTH(b.rows)) : SHARED_STREAMS;
+    Index run = ceil_div(panels.end - panels.first, streams);
     for (Index first = panels.first; first < panels.first + run; first++) {
         Index count = ceil_div(panels.end - first, run);
         multiply_panels(&b, a, first, run, count);

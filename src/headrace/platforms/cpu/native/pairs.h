@@ -1,12 +1,12 @@
-// Weights in bfloat16, on x86's dot products of 16-bit pairs: twice the multiplies of an FMA.
+// Weights in bfloat16, on x86's dot products of 16-bit integers: twice the multiplies of an FMA.
 //
 // Inputs are cut into *spans*. For each, a panel holds one vector of *units*, the two halves' side
 // by side as bfloat16, and then [pairs of inputs, 2] vectors of *codes*; a weight is code * unit.
 // Rows are coded likewise. Each span is summed by itself, and the spans are added in order.
 //
-// With AVX-512 BF16 a code is the number itself. Elsewhere it is an integer, and the unit is a
-// power of two that follows the span's Euclidean norm. By Cauchy-Schwarz no sum overflows, and as
-// bfloat16 has only 8 significant bits, all but the smallest numbers of a span are coded exactly.
+// A unit is a power of two that follows the span's Euclidean norm. By Cauchy-Schwarz no sum
+// overflows, and as bfloat16 has only 8 significant bits, all but the smallest numbers of a span
+// are coded exactly.
 // Where an outlier makes a row's unit coarse, what rounding left over goes in a second pass.
 #pragma once
 #include <immintrin.h>
@@ -29,19 +29,7 @@ typedef struct {
     Index size;
 } Span;
 
-#if defined(__AVX512BF16__) && LANES == 16
-typedef Floats Sums;
-INLINE Sums dot(Sums sums, Bits codes, uint32_t pair) {
-    return _mm512_dpbf16_ps(sums, (__m512bh)codes, (__m512bh)_mm512_set1_epi32(pair));
-}
-INLINE float mean_size(Span whole) { return 1; }
-INLINE float unit_of(Span span, float mean, int is_weight) { return 1; }
-INLINE float finer_unit(float unit, float mean) { return 0; }
-INLINE Bits encode(Bits pairs, float unit, float finer) { return pairs; }
-
-#else
-typedef Ints Sums;
-INLINE Sums dot(Sums sums, Bits codes, uint32_t pair) {
+INLINE Ints dot(Ints sums, Bits codes, uint32_t pair) {
 #if LANES == 16
     return (Ints)_mm512_dpwssd_epi32((__m512i)sums, (__m512i)codes, _mm512_set1_epi32(pair));
 #elif defined(__AVXVNNI__)
@@ -93,7 +81,6 @@ INLINE Bits encode(Bits pairs, float unit, float finer) {
     }
     return ((Bits)codes[0] & 0xFFFF) | (Bits)codes[1] << 16;
 }
-#endif
 
 // Puts one output's weights in a panel that began as zeros.
 INLINE void pack_output(Bits *panel, int half, int lane, const Element *weights, Index inputs) {
@@ -143,9 +130,9 @@ INLINE void multiply(const Tile *tile, Index first, const int rows) {
     const Bits *const *panels = (const Bits *const *)tile->weights + first;
     ROLLED (int pass = 0; pass < units->passes; pass++) {
         const uint32_t *x = (const uint32_t *)(units + rows + pass * SPAN_STEPS * rows);
-        Sums sums[STREAMS][TILE_ROWS][2];
+        Ints sums[STREAMS][TILE_ROWS][2];
         UNROLLED (int p = 0; p < width; p++)
-            UNROLLED (int r = 0; r < rows; r++) sums[p][r][0] = sums[p][r][1] = (Sums){0};
+            UNROLLED (int r = 0; r < rows; r++) sums[p][r][0] = sums[p][r][1] = (Ints){0};
         for (Index turn = 0; turn < tile->steps * LANES; x += (rows - 1) * LANES)
             ROLLED (Index i = 0; i < LANES; i++, x++, turn++)
                 UNROLLED (int p = 0; p < width; p++) {

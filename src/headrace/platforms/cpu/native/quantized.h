@@ -14,7 +14,7 @@
 enum { NIBBLES, SPLIT, BYTES, E4M3 };  // kinds of code; SPLIT has five or six bits
 enum { BFLOAT16, FLOAT16, FLOAT32 };   // types of table
 
-enum { PIECE = 8, RUN = 32, PREFETCH_BYTES = 4096, PREFETCH_GROUPS = 12 };
+enum { PIECE = 8, RUN = 32, PREFETCH_BYTES = 4096 * REACH, PREFETCH_GROUPS = 12 * REACH };
 
 typedef struct {
     OPERANDS;
@@ -97,7 +97,7 @@ INLINE void enter_span(const Quantized *a, Reader *reader, Index k) {
     if (k % RUN == 0) {
         reader->run += a->bits * 2;
         for (Index line = 0; line < a->bits * 2 * (Index)sizeof(Bits); line += CACHE_LINE)
-            __builtin_prefetch((const char *)reader->run + PREFETCH_BYTES + line, 0, 2);
+            prefetch_weights((const char *)reader->run + PREFETCH_BYTES + line);
     }
     if (k == reader->group_end && k < a->inputs) {
         Index pair = 2 * LANES * (a->table_type == FLOAT32 ? 4 : 2);

@@ -1,10 +1,10 @@
-// The unit of work of matmul.c, which widened.h or pairs.h carries out.
+// The unit of work of matmul.c, which bfloat16.h, pairs.h or widened.h carries out.
 #pragma once
 #include "linear.h"
 
 enum {
     TILE_ROWS = 6,
-    STREAMS = 4,  // panels read side by side, so that one row can keep the memory busy
+    STREAMS = 4,  // the most panels that are read side by side
 };
 
 typedef Floats Totals[STREAMS][2];  // of one row
@@ -20,10 +20,12 @@ typedef struct {
 } Tile;
 
 // How many panels to multiply at once by so many rows, for their sums to fit in the registers.
-#define WIDTH(rows) (REGISTERS == 32 ? (rows <= 3 ? 4 : 2) : (rows == 1 ? 4 : rows == 2 ? 2 : 1))
+#define WIDTH(rows)                                   \
+    (REGISTERS == 32 ? (rows <= 3 ? LONE_STREAMS : 2) \
+                     : (rows == 1 ? LONE_STREAMS : rows == 2 ? 2 : 1))
 
 // For a loop that reads `bytes` of these weights in each turn.
 INLINE void prefetch(const Tile *tile, const void *weights, Index turn, const int bytes) {
     UNROLLED (int line = 0; line < bytes; line += CACHE_LINE)
-        __builtin_prefetch((const char *)weights + tile->ahead + turn * tile->pace + line, 0, 2);
+        prefetch_weights((const char *)weights + tile->ahead + turn * tile->pace + line);
 }
