@@ -19,6 +19,8 @@ FLAGS = (
     "-O2",
     "-march=native" if platform.machine() == "x86_64" else "-mcpu=native",
     "-ffp-contract=fast",
+    # On Zen, GCC would leave a lone row's multiplies and adds unfused, and its bits would differ.
+    "--param=avoid-fma-max-bits=0",
     "-fno-math-errno",
     "-fno-strict-aliasing",
     "-fPIC",
