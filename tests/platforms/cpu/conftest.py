@@ -30,11 +30,6 @@ def environment(monkeypatch):
     kernels.cache_clear()
 
 
-def _is_amd():
-    cpus = Path("/proc/cpuinfo")
-    return cpus.exists() and "sse4a" in cpus.read_text()
-
-
 @pytest.fixture
 def build_as(compiler, environment):
     """Builds as for another CPU. Skips if this one cannot run that, or does anyway."""
@@ -42,12 +37,11 @@ def build_as(compiler, environment):
     emulation = f"-include {shlex.quote(str(Path(__file__).with_name('emulated_bf16.h')))}"
     # Of the two ways to multiply bfloat16 with AVX-512, the one that is not this CPU's default.
     other_dot = "-mno-avx512bf16" if torch.cpu._is_avx512_bf16_supported() else emulation
-    other_dot += " -mno-sse4a" if _is_amd() else " -D__SSE4A__"  # and the other maker's streams
     flags = {
         "4 lanes": "-DLANES=4",
-        "16 lanes": None if wide else "-DLANES=16",
+        "16 lanes": None if wide else "-DLANES=16 -DONE_STREAM",
         "avx2": "-mno-avx512f" if wide else None,
-        "other dot": other_dot if wide else None,
+        "other dot": f"{other_dot} -DONE_STREAM" if wide else None,
     }
 
     def choose(name):

@@ -9,10 +9,10 @@
 
 enum { PANEL = 2 * LANES };
 
-// How a few rows keep the memory busy: the plain panels that they read side by side, how far ahead
-// quantized ones are fetched, and into which caches. AMD's cores do best on one stream that leaves
-// their L2 alone, and Intel's on several that fill it.
-#ifdef __SSE4A__  // which only AMD has
+// How a few rows keep the memory busy: the panels that they read side by side, how far ahead
+// quantized ones are fetched, and into which caches. Zen 5 does best on one stream that leaves its
+// L2 alone, and Zen 3 and Ice Lake on several that fill it.
+#if defined(ONE_STREAM) || (defined(__SSE4A__) && defined(__AVXVNNI__))  // AMD's, from Zen 5 on
 enum { LONE_STREAMS = 1, REACH = 2, LOCALITY = 0 };
 #else
 enum { LONE_STREAMS = 4, REACH = 1, LOCALITY = 2 };
