@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from headrace.diagnostics.quantized import BLOCK_SCALES
 from headrace.ops.layouts import Scaled
 from headrace.ops.quantized import QuantizedWeight
 from tests.ops.cases import random_tensor
@@ -38,6 +39,21 @@ def test_rounded_inputs_of_any_size_and_in_many_blocks(c_ops, name):
     x[3, 7], x[5, 2047] = torch.inf, torch.nan
     spoiled = ~c_ops.quantized_linear(x, weight).isfinite()
     assert spoiled[[3, 5]].all() and spoiled.any(dim=1).sum() == 2
+
+
+@pytest.mark.parametrize("variant", [None, "avx2"])
+@pytest.mark.parametrize("name", ["Q4_0", "Q5_0", "Q6_K", "Q8_0"])
+def test_the_largest_codes_and_inputs_overflow_no_sum(c_ops, build_as, name, variant):
+    if variant:
+        build_as(variant)
+    layout, (first, count, _) = MAKERS[name]((8, 256)), BLOCK_SCALES[name]
+    layout.data[..., :first] = 255
+    layout.data[..., first + 2 * count :] = 127 if name == "Q8_0" else 255
+    weight = c_ops.pack_quantized(QuantizedWeight([layout]), torch.bfloat16)
+    signs = torch.tensor([[1.0], [-1.0], [1.0], [-1.0], [1.0]])
+    for x in (signs.expand(5, 256), signs[:1].expand(1, 256)):
+        found = c_ops.quantized_linear(x.bfloat16(), weight).float()
+        assert worst(found, x @ layout.dequantize().T) < 2**-8
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)

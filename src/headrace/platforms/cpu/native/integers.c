@@ -19,20 +19,6 @@ typedef __m256i Register;
 #define INSTRUCTION(name) _mm256_##name
 #endif
 
-// Each lane of `sums` gains the products of its four unsigned codes with the four signed `inputs`.
-INLINE Ints dot(Ints sums, Bits codes, int32_t inputs) {
-    Register x = INSTRUCTION(set1_epi32)(inputs);
-#if defined(__AVX512VNNI__)
-    return (Ints)INSTRUCTION(dpbusd_epi32)((Register)sums, (Register)codes, x);
-#elif defined(__AVXVNNI__) && LANES == 8
-    return (Ints)_mm256_dpbusd_avx_epi32((Register)sums, (Register)codes, x);
-#else
-#define NARROW_DOT  // pairs are summed in 16 bits, which whole bytes would overflow
-    Register pairs = INSTRUCTION(maddubs_epi16)((Register)codes, x);
-    return sums + (Ints)INSTRUCTION(madd_epi16)(pairs, INSTRUCTION(set1_epi16)(1));
-#endif
-}
-
 // One span of one row. The offsets of the weights meet `sum`.
 typedef struct {
     int32_t words[RUN / 4];
@@ -72,72 +58,157 @@ static void round_row(const Quantized *a, void *entries, Index rows, const Eleme
 // Where the span from input `k` begins in its run. For a whole run, the compiler sees a constant.
 INLINE Index within(Index k, const int span) { return span == RUN ? 0 : k % RUN; }
 
-// The codes of the piece at input `k` as bytes: [first four or last, half].
-INLINE void read_bytes(Bits to[2][2], const Quantized *a, const Bits *run, Index k,
-                       const int kind) {
-    UNROLLED (int half = 0; half < 2; half++) {
-        Bits words[2];
-        read_piece(words, a, run + half, k, kind);
-        to[0][half] = kind == NIBBLES ? words[0] & 0x0F0F0F0F : words[0];
-        to[1][half] = kind == NIBBLES ? words[1] >> 4 & 0x0F0F0F0F : words[1];
-    }
+// The codes of a span as bytes: [words of four, half].
+typedef Bits Codes[RUN / 4][2];
+
+INLINE void read_bytes(Codes to, const Quantized *a, const Bits *run, Index k, const int span) {
+    const int kind = a->bits == 4 ? NIBBLES : a->bits == 8 ? BYTES : SPLIT;
+    UNROLLED (int piece = 0; piece < span / PIECE; piece++)
+        UNROLLED (int half = 0; half < 2; half++) {
+            Bits words[2];
+            read_piece(words, a, run + half, within(k, span) + piece * PIECE, kind);
+            to[2 * piece][half] = kind == NIBBLES ? words[0] & 0x0F0F0F0F : words[0];
+            to[2 * piece + 1][half] = kind == NIBBLES ? words[1] >> 4 & 0x0F0F0F0F : words[1];
+        }
 }
 
-INLINE void add_span(Floats totals[2], const Ints sums[2], const Affine *affine, const Rounded *x) {
-    UNROLLED (int half = 0; half < 2; half++) {
-        Floats products = __builtin_convertvector(sums[half], Floats) * x->scale;
-        totals[half] += products * affine->scales[half];
-        totals[half] -= x->sum * affine->offsets[half];
-    }
+#if defined(__AVX512VNNI__) || (defined(__AVXVNNI__) && LANES == 8)
+// Each lane of `sums` gains the products of its four unsigned codes with the four signed `inputs`.
+INLINE Ints dot(Ints sums, Bits codes, int32_t inputs) {
+    Register x = INSTRUCTION(set1_epi32)(inputs);
+#ifdef __AVX512VNNI__
+    return (Ints)INSTRUCTION(dpbusd_epi32)((Register)sums, (Register)codes, x);
+#else
+    return (Ints)_mm256_dpbusd_avx_epi32((Register)sums, (Register)codes, x);
+#endif
 }
 
-INLINE void multiply_rows(Floats (*totals)[2], Bits codes[RUN / 4][2], const Affine *affine,
-                          const Rounded *x, const int rows, const int span) {
-    Ints sums[TOGETHER][2] = {0};
+INLINE void sum_span(Ints sums[][2], Codes codes, const Rounded *x, const int rows, const int span,
+                     const int bits) {
     UNROLLED (int word = 0; word < span / 4; word++)
         UNROLLED (int r = 0; r < rows; r++)
             UNROLLED (int half = 0; half < 2; half++)
                 sums[r][half] = dot(sums[r][half], codes[word][half], x[r].words[word]);
+}
+
+#else
+// Without VNNI, products are summed in pairs, in 16 bits. They stay there for as many words as
+// cannot overflow: eight of nibbles, and half that for each further bit.
+INLINE void sum_narrow(Ints sums[][2], Codes codes, const Rounded *x, int16_t factor,
+                       const int rows, const int span, const int bits) {
+    typedef int16_t Shorts __attribute__((vector_size(sizeof(Bits))));
+    const int chain = min(span / 4, 8 >> (bits - 4));
+    Register factors = INSTRUCTION(set1_epi16)(factor);
+    UNROLLED (int first = 0; first < span / 4; first += chain) {
+        Shorts pairs[TOGETHER][2] = {0};
+        UNROLLED (int word = first; word < first + chain; word++)
+            UNROLLED (int r = 0; r < rows; r++)
+                UNROLLED (int half = 0; half < 2; half++) {
+                    Register some = (Register)codes[word][half];
+                    Register inputs = INSTRUCTION(set1_epi32)(x[r].words[word]);
+                    Shorts sum = pairs[r][half] + (Shorts)INSTRUCTION(maddubs_epi16)(some, inputs);
+                    __asm__("" : "+v"(sum));  // or GCC does every multiply first, and spills them
+                    pairs[r][half] = sum;
+                }
+        UNROLLED (int r = 0; r < rows; r++)
+            UNROLLED (int half = 0; half < 2; half++)
+                sums[r][half] += (Ints)INSTRUCTION(madd_epi16)((Register)pairs[r][half], factors);
+    }
+}
+
+// Even one pair of bytes could overflow, so a byte goes as two nibbles.
+INLINE void sum_span(Ints sums[][2], Codes codes, const Rounded *x, const int rows, const int span,
+                     const int bits) {
+    if (bits < 8) return sum_narrow(sums, codes, x, 1, rows, span, bits);
+    UNROLLED (int shift = 0; shift < 8; shift += 4) {
+        Codes nibbles;
+        UNROLLED (int word = 0; word < span / 4; word++)
+            UNROLLED (int half = 0; half < 2; half++)
+                nibbles[word][half] = codes[word][half] >> shift & 0x0F0F0F0F;
+        __asm__("" : "+r"(x));  // the inputs are cheaper to read again than to keep
+        sum_narrow(sums, nibbles, x, 1 << shift, rows, span, 4);
+    }
+}
+#endif
+
+INLINE void add_span(Floats totals[2], const Ints sums[2], const Affine *affine, const Rounded *x) {
+    const float scale = x->scale, sum = x->sum;
+    UNROLLED (int half = 0; half < 2; half++) {
+        Floats products = __builtin_convertvector(sums[half], Floats) * scale;
+        totals[half] += products * affine->scales[half];
+        totals[half] -= sum * affine->offsets[half];
+    }
+}
+
+INLINE void multiply_rows(const Quantized *a, Floats (*totals)[2], Codes codes,
+                          const Affine *affine, const Rounded *x, const int rows, const int span) {
+    Ints sums[TOGETHER][2] = {0};
+    sum_span(sums, codes, x, rows, span, a->bits);
     UNROLLED (int r = 0; r < rows; r++) add_span(totals[r], sums[r], affine, x + r);
 }
 
 // A span is decoded once, into registers where there are enough, and meets every row there.
-INLINE void multiply_spans(const Quantized *a, Floats (*totals)[2], const Rounded *x, Index rows,
-                           Index panel, const int span, const int kind) {
+INLINE void multiply_batch(const Quantized *a, Floats (*totals)[2], const Rounded *x, Index rows,
+                           Index panel, const int span) {
     Reader reader = start_panel(a, panel);
     for (Index k = 0, depth = depth_of(a); k < depth; k += span, x += rows) {
         enter_span(a, &reader, k);
-        Bits codes[RUN / 4][2];
-        UNROLLED (int piece = 0; piece < span / PIECE; piece++)
-            read_bytes(codes + 2 * piece, a, reader.run, within(k, span) + piece * PIECE, kind);
+        Codes codes;
+        read_bytes(codes, a, reader.run, k, span);
         Index r = 0;
         ROLLED (; r + TOGETHER <= rows; r += TOGETHER)
-            multiply_rows(totals + r, codes, &reader.affine, x + r, TOGETHER, span);
-        ROLLED (; r < rows; r++) multiply_rows(totals + r, codes, &reader.affine, x + r, 1, span);
+            multiply_rows(a, totals + r, codes, &reader.affine, x + r, TOGETHER, span);
+        ROLLED (; r < rows; r++)
+            multiply_rows(a, totals + r, codes, &reader.affine, x + r, 1, span);
     }
 }
 
-INLINE void multiply_kind(const Quantized *a, Floats (*totals)[2], const Rounded *x, Index rows,
+// One row has no others to share the walk with. So GGUF's tables, which have float16 entries for
+// every span, get a walk that decides nothing on the way.
+INLINE void multiply_lone(Quantized a, Floats totals[2], const Rounded *x, Index panel,
+                          const int span) {
+    a.table_type = FLOAT16, a.zeros = NULL;
+    Reader reader = start_panel(&a, panel);
+    Floats sums[2] = {totals[0], totals[1]};
+    for (const Rounded *end = x + a.inputs / span; x < end;) {
+        enter_run(&a, &reader);
+        UNROLLED (int k = 0; k < RUN; k += span, x++) {
+            Codes codes;
+            enter_group(&a, &reader);
+            read_bytes(codes, &a, reader.run, k, span);
+            multiply_rows(&a, &sums, codes, &reader.affine, x, 1, span);
+        }
+    }
+    totals[0] = sums[0], totals[1] = sums[1];
+}
+
+INLINE void multiply_spans(Quantized a, Floats (*totals)[2], const Rounded *x, Index rows,
+                           Index panel, const int span, const int bits) {
+    a.bits = bits;  // a copy, in which the compiler sees this constant and no store changes a thing
+    if (rows == 1 && a.group == span && a.inputs % RUN == 0 && a.table_type == FLOAT16 && !a.zeros)
+        multiply_lone(a, *totals, x, panel, span);
+    else
+        multiply_batch(&a, totals, x, rows, panel, span);
+}
+
+INLINE void multiply_bits(const Quantized *a, Floats (*totals)[2], const Rounded *x, Index rows,
                           Index panel, const int span) {
-    switch (a->kind) {
-        case NIBBLES: multiply_spans(a, totals, x, rows, panel, span, NIBBLES); break;
-        case SPLIT: multiply_spans(a, totals, x, rows, panel, span, SPLIT); break;
-        default: multiply_spans(a, totals, x, rows, panel, span, BYTES);
+    switch (a->bits) {
+        case 4: multiply_spans(*a, totals, x, rows, panel, span, 4); break;
+        case 5: multiply_spans(*a, totals, x, rows, panel, span, 5); break;
+        case 6: multiply_spans(*a, totals, x, rows, panel, span, 6); break;
+        default: multiply_spans(*a, totals, x, rows, panel, span, 8);
     }
 }
 
-static void multiply(const Quantized *shared, Floats (*totals)[2], const void *x, Index rows,
+static void multiply(const Quantized *a, Floats (*totals)[2], const void *x, Index rows,
                      Index panel) {
-    const Quantized a = *shared;  // a copy, which the compiler knows that no store changes
-    if (span_of(&a) == RUN) multiply_kind(&a, totals, x, rows, panel, RUN);
-    else multiply_kind(&a, totals, x, rows, panel, RUN / 2);
+    if (span_of(a) == RUN) multiply_bits(a, totals, x, rows, panel, RUN);
+    else multiply_bits(a, totals, x, rows, panel, RUN / 2);
 }
 
 const Method *integer_method(const Quantized *a) {
     static const Method method = {sizeof(Rounded), round_row, multiply};
-#ifdef NARROW_DOT
-    if (a->kind == BYTES) return NULL;
-#endif
     return a->rounds_inputs && a->kind != E4M3 ? &method : NULL;
 }
 

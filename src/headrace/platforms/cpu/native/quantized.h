@@ -93,22 +93,26 @@ INLINE Reader start_panel(const Quantized *a, Index panel) {
     return (Reader){words - a->bits * 2, panel * ceil_div(a->inputs, a->group), 0};
 }
 
+INLINE void enter_run(const Quantized *a, Reader *reader) {
+    reader->run += a->bits * 2;
+    UNROLLED (Index line = 0; line < a->bits * 2 * (Index)sizeof(Bits); line += CACHE_LINE)
+        prefetch_weights((const char *)reader->run + PREFETCH_BYTES + line);
+}
+
+INLINE void enter_group(const Quantized *a, Reader *reader) {
+    Index pair = 2 * LANES * (a->table_type == FLOAT32 ? 4 : 2);
+    Index ahead = (reader->entry + PREFETCH_GROUPS) * pair;
+    for (Index line = 0; line < pair; line += CACHE_LINE) {
+        __builtin_prefetch((const char *)a->scales + ahead + line);
+        if (a->minimums) __builtin_prefetch((const char *)a->minimums + ahead + line);
+    }
+    reader->affine = read_affine(a, reader->entry++);
+    reader->group_end += a->group;
+}
+
 INLINE void enter_span(const Quantized *a, Reader *reader, Index k) {
-    if (k % RUN == 0) {
-        reader->run += a->bits * 2;
-        for (Index line = 0; line < a->bits * 2 * (Index)sizeof(Bits); line += CACHE_LINE)
-            prefetch_weights((const char *)reader->run + PREFETCH_BYTES + line);
-    }
-    if (k == reader->group_end && k < a->inputs) {
-        Index pair = 2 * LANES * (a->table_type == FLOAT32 ? 4 : 2);
-        Index ahead = (reader->entry + PREFETCH_GROUPS) * pair;
-        for (Index line = ahead; line < ahead + pair; line += CACHE_LINE) {
-            __builtin_prefetch((const char *)a->scales + line);
-            if (a->minimums) __builtin_prefetch((const char *)a->minimums + line);
-        }
-        reader->affine = read_affine(a, reader->entry++);
-        reader->group_end += a->group;
-    }
+    if (k % RUN == 0) enter_run(a, reader);
+    if (k == reader->group_end && k < a->inputs) enter_group(a, reader);
 }
 
 // One way to multiply. Rows are prepared as [spans, rows] entries of its own type.
