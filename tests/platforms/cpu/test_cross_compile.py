@@ -12,6 +12,7 @@ TARGETS = [
     ("powerpc64le", "-mcpu=power9", ["bfloat16", "float32"]),  # GCC has no _Float16 there
     ("x86_64", "-march=cooperlake", ["bfloat16"]),  # AVX-512 BF16
     ("x86_64", "-march=alderlake", ["bfloat16"]),  # AVX-VNNI
+    ("x86_64", "-march=skylake-avx512", ["bfloat16"]),  # AVX-512 without VNNI
 ]
 
 

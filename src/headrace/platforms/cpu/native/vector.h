@@ -22,6 +22,11 @@
 #define REGISTERS 16
 #endif
 
+// Clang would otherwise fuse late, after moving some multiplies away from their adds.
+#ifdef __clang__
+#pragma clang fp contract(on)
+#endif
+
 #define INLINE static inline __attribute__((always_inline))
 // For loops over a tile of accumulators, which stays in registers only if they are unrolled.
 #ifdef __clang__
