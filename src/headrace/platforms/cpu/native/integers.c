@@ -19,13 +19,27 @@ typedef __m256i Register;
 #define INSTRUCTION(name) _mm256_##name
 #endif
 
+#if defined(__AVX512VNNI__) || (defined(__AVXVNNI__) && LANES == 8)
+#define VNNI 1
+#else
+#define VNNI 0
+#endif
+
 // One span of one row. The offsets of the weights meet `sum`.
 typedef struct {
-    int32_t words[RUN / 4];
+    int32_t words[RUN / 4 * (2 - VNNI)];  // bytes, unless `widen_inputs` has run
     float scale, sum;
 } Rounded;
 
 INLINE int32_t higher(int32_t a, int32_t b) { return a > b ? a : b; }
+
+// Each word becomes two of 16-bit numbers: its even bytes in its place, and its odd ones a run on.
+INLINE void widen_inputs(Rounded *x) {
+    typedef int16_t Shorts __attribute__((vector_size(RUN), aligned(4)));
+    Shorts *words = (Shorts *)x->words;
+    words[1] = words[0] >> 8;
+    words[0] = (words[0] << 8) >> 8;
+}
 
 static void round_row(const Quantized *a, void *entries, Index rows, const Element *x) {
     typedef int8_t Bytes __attribute__((vector_size(LANES)));
@@ -50,6 +64,7 @@ static void round_row(const Quantized *a, void *entries, Index rows, const Eleme
             memcpy((int8_t *)to->words + i * LANES, &codes, LANES);
             sum += shifted - ROUNDER;
         }
+        if (!VNNI && a->bits == 8) widen_inputs(to);
         to->scale = largest.value / LARGEST;
         to->sum = sum_lanes(sum) * to->scale;
     }
@@ -72,7 +87,7 @@ INLINE void read_bytes(Codes to, const Quantized *a, const Bits *run, Index k, c
         }
 }
 
-#if defined(__AVX512VNNI__) || (defined(__AVXVNNI__) && LANES == 8)
+#if VNNI
 // Each lane of `sums` gains the products of its four unsigned codes with the four signed `inputs`.
 INLINE Ints dot(Ints sums, Bits codes, int32_t inputs) {
     Register x = INSTRUCTION(set1_epi32)(inputs);
@@ -94,11 +109,11 @@ INLINE void sum_span(Ints sums[][2], Codes codes, const Rounded *x, const int ro
 #else
 // Without VNNI, products are summed in pairs, in 16 bits. They stay there for as many words as
 // cannot overflow: eight of nibbles, and half that for each further bit.
-INLINE void sum_narrow(Ints sums[][2], Codes codes, const Rounded *x, int16_t factor,
-                       const int rows, const int span, const int bits) {
+INLINE void sum_narrow(Ints sums[][2], Codes codes, const Rounded *x, const int rows,
+                       const int span, const int bits) {
     typedef int16_t Shorts __attribute__((vector_size(sizeof(Bits))));
     const int chain = min(span / 4, 8 >> (bits - 4));
-    Register factors = INSTRUCTION(set1_epi16)(factor);
+    Register ones = INSTRUCTION(set1_epi16)(1);
     UNROLLED (int first = 0; first < span / 4; first += chain) {
         Shorts pairs[TOGETHER][2] = {0};
         UNROLLED (int word = first; word < first + chain; word++)
@@ -112,22 +127,31 @@ INLINE void sum_narrow(Ints sums[][2], Codes codes, const Rounded *x, int16_t fa
                 }
         UNROLLED (int r = 0; r < rows; r++)
             UNROLLED (int half = 0; half < 2; half++)
-                sums[r][half] += (Ints)INSTRUCTION(madd_epi16)((Register)pairs[r][half], factors);
+                sums[r][half] += (Ints)INSTRUCTION(madd_epi16)((Register)pairs[r][half], ones);
     }
 }
 
-// Even one pair of bytes could overflow, so a byte goes as two nibbles.
+// Even one pair of 8-bit codes could overflow, so those are widened, as their inputs were.
+INLINE void sum_wide(Ints sums[][2], Codes codes, const Rounded *x, const int rows,
+                     const int span) {
+    UNROLLED (int word = 0; word < span / 4; word++)
+        UNROLLED (int odd = 0; odd < 2; odd++)
+            UNROLLED (int half = 0; half < 2; half++) {
+                Register some = (Register)codes[word][half];
+                some = odd ? INSTRUCTION(srli_epi16)(some, 8) : (Register)((Bits)some & 0x00FF00FF);
+                UNROLLED (int r = 0; r < rows; r++) {
+                    Register inputs = INSTRUCTION(set1_epi32)(x[r].words[odd * RUN / 4 + word]);
+                    Ints sum = sums[r][half] + (Ints)INSTRUCTION(madd_epi16)(some, inputs);
+                    __asm__("" : "+v"(sum));
+                    sums[r][half] = sum;
+                }
+            }
+}
+
 INLINE void sum_span(Ints sums[][2], Codes codes, const Rounded *x, const int rows, const int span,
                      const int bits) {
-    if (bits < 8) return sum_narrow(sums, codes, x, 1, rows, span, bits);
-    UNROLLED (int shift = 0; shift < 8; shift += 4) {
-        Codes nibbles;
-        UNROLLED (int word = 0; word < span / 4; word++)
-            UNROLLED (int half = 0; half < 2; half++)
-                nibbles[word][half] = codes[word][half] >> shift & 0x0F0F0F0F;
-        __asm__("" : "+r"(x));  // the inputs are cheaper to read again than to keep
-        sum_narrow(sums, nibbles, x, 1 << shift, rows, span, 4);
-    }
+    if (bits < 8) sum_narrow(sums, codes, x, rows, span, bits);
+    else sum_wide(sums, codes, x, rows, span);
 }
 #endif
 
@@ -147,19 +171,25 @@ INLINE void multiply_rows(const Quantized *a, Floats (*totals)[2], Codes codes,
     UNROLLED (int r = 0; r < rows; r++) add_span(totals[r], sums[r], affine, x + r);
 }
 
-// A span is decoded once, into registers where there are enough, and meets every row there.
+// A span is decoded once, into registers where there are enough, and meets every row there. Where
+// there are not, whole nibbles and bytes are quicker to decode again than to spill.
 INLINE void multiply_batch(const Quantized *a, Floats (*totals)[2], const Rounded *x, Index rows,
                            Index panel, const int span) {
+    const int again = !VNNI && REGISTERS == 16 && a->bits % 4 == 0;
     Reader reader = start_panel(a, panel);
     for (Index k = 0, depth = depth_of(a); k < depth; k += span, x += rows) {
         enter_span(a, &reader, k);
         Codes codes;
-        read_bytes(codes, a, reader.run, k, span);
+        if (!again) read_bytes(codes, a, reader.run, k, span);
         Index r = 0;
-        ROLLED (; r + TOGETHER <= rows; r += TOGETHER)
+        ROLLED (; r + TOGETHER <= rows; r += TOGETHER) {
+            if (again) read_bytes(codes, a, reader.run, k, span);
             multiply_rows(a, totals + r, codes, &reader.affine, x + r, TOGETHER, span);
-        ROLLED (; r < rows; r++)
+        }
+        ROLLED (; r < rows; r++) {
+            if (again) read_bytes(codes, a, reader.run, k, span);
             multiply_rows(a, totals + r, codes, &reader.affine, x + r, 1, span);
+        }
     }
 }
 
