@@ -1,4 +1,4 @@
-"""Makes Triton's interpreter a third faster, and has it check bounds."""
+"""Makes Triton's interpreter a third faster, has it check bounds, and orders its sums."""
 
 import numpy as np
 import torch
@@ -58,3 +58,15 @@ def check_every_access():
     checked("create_masked_load", 0, 1)
     checked("create_masked_store", 0, 2)
     checked("create_atomic_rmw", 1, 3)
+
+
+def sum_every_row_alike(monkeypatch):
+    """`tl.dot` is NumPy's BLAS, which with AVX2 sums a row in an order that depends on its place.
+    A GPU does not, and neither does `einsum`."""
+
+    def dot(self, left, right, sums, *precision):
+        operands = (np.ascontiguousarray(each.data, sums.data.dtype) for each in (left, right))
+        products = np.einsum("...ik,...kj->...ij", *operands)
+        return interpreter.TensorHandle(products + sums.data, sums.dtype.scalar)
+
+    monkeypatch.setattr(interpreter.InterpreterBuilder, "create_dot", dot)

@@ -26,10 +26,12 @@ SPECS = {
 
 
 @pytest.fixture
-def ops(target, request):
+def ops(target, request, monkeypatch):
     if target.interpreted:
         from headrace.platforms.gpu.invariant import InvariantOps
+        from tests.interpreter import sum_every_row_alike
 
+        sum_every_row_alike(monkeypatch)
         return InvariantOps()
     if target.device == "cpu":
         pytest.skip("the CPU's kernels are tested in tests/platforms/cpu")
