@@ -68,8 +68,10 @@ $(BIN)/pip:
 	touch $@
 
 # Triton is pinned here and not in constraints.txt, because torch's GPU builds pin their own.
+# pip keeps one core busy, so another compiles what most of the tests' processes import.
 .venv/installed-dev: pyproject.toml constraints.txt | $(BIN)/pip
 	$(INSTALL) torch
 	$(BIN)/python -c 'import triton' 2>/dev/null || $(INSTALL) "triton==3.6.0; sys_platform == 'linux'"
-	$(INSTALL) --editable '.[dev]'
+	$(BIN)/python -m compileall -qq $(foreach name,torch sympy triton,.venv/lib/*/site-packages/$(name)) & \
+	$(INSTALL) --editable '.[dev]' && wait
 	touch .venv/installed $@

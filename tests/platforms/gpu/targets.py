@@ -8,6 +8,6 @@ TARGETS = {
     "sm_120": (("cuda", 120, 32), 99 << 10),
     "gfx942": (("hip", "gfx942", 64), 64 << 10),
 }
-# The tuned kernels' target, and NVIDIA's and AMD's with the least shared memory.
+# The tuned kernels' target, and AMD's, which has the least shared memory.
 # `make cross-compile` takes the others too.
-ALWAYS = ("sm_90", "sm_86", "gfx942")
+ALWAYS = ("sm_90", "gfx942")
