@@ -27,14 +27,14 @@ typedef __m256i Register;
 
 // One span of one row. The offsets of the weights meet `sum`.
 typedef struct {
-    int32_t words[RUN / 4 * (2 - VNNI)];  // bytes, unless `widen_inputs` has run
+    int32_t words[RUN / 4 * (2 - VNNI)];  // bytes, unless `split_words` has run
     float scale, sum;
 } Rounded;
 
 INLINE int32_t higher(int32_t a, int32_t b) { return a > b ? a : b; }
 
 // Each word becomes two of 16-bit numbers: its even bytes in its place, and its odd ones a run on.
-INLINE void widen_inputs(Rounded *x) {
+INLINE void split_words(Rounded *x) {
     typedef int16_t Shorts __attribute__((vector_size(RUN), aligned(4)));
     Shorts *words = (Shorts *)x->words;
     words[1] = words[0] >> 8;
@@ -64,7 +64,7 @@ static void round_row(const Quantized *a, void *entries, Index rows, const Eleme
             memcpy((int8_t *)to->words + i * LANES, &codes, LANES);
             sum += shifted - ROUNDER;
         }
-        if (!VNNI && a->bits == 8) widen_inputs(to);
+        if (!VNNI && a->bits == 8) split_words(to);
         to->scale = largest.value / LARGEST;
         to->sum = sum_lanes(sum) * to->scale;
     }
