@@ -7,6 +7,8 @@ import argparse
 import itertools
 import time
 from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import workloads
@@ -27,11 +29,10 @@ def run(engine: Engine, work: workloads.Workload) -> None:
         engine.step()
 
 
-def report(engine: Engine, name: str) -> None:
-    work = workloads.build(name)
+def report(name: str, work: Callable[[], object]) -> None:
     with profile(activities=[ProfilerActivity.CUDA]) as trace:
         started = time.perf_counter()
-        run(engine, work)
+        work()
         seconds = time.perf_counter() - started
     events = trace.profiler.kineto_results.events()
     spans = [
@@ -60,7 +61,7 @@ def main() -> None:
     )
     run(engine, workloads.Workload([[100 + i] * 200 for i in range(64)], [16] * 64, 0.6))
     for name in args.workloads:
-        report(engine, name)
+        report(name, partial(run, engine, workloads.build(name)))
 
 
 if __name__ == "__main__":

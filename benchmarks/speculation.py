@@ -7,7 +7,7 @@ Hopper, one engine times each of `--kernels` in turn: "ring" for hopper/matmul.p
 fields of a Strip, "short=" and those of ShortRows, or several of these joined by "+".
 
 Usage: speculation.py answers [--model NAME] [--config JSON] [--workloads editing chat]
-       speculation.py verify [--shape llama-3.1-8b] [--rows 1 8 32]
+       speculation.py verify [--shape llama-3.1-8b] [--rows 1 8 32] [--profile]
                              [--kernels default ring strip=8,8,64,2,8,80+short=16,4,2,0.35]
 """
 
@@ -26,6 +26,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from kernel_times import report
 
 from headrace.config.engine import EngineConfig
 from headrace.engine.core import Engine
@@ -300,6 +301,8 @@ def verify(args: argparse.Namespace) -> bool:
         for _ in range(rows + 4):
             engine.step()
         times = milliseconds(0), milliseconds(DRAFTS)
+        for drafts in (0, DRAFTS) if args.profile else ():
+            report(f"{drafts} drafts", partial(milliseconds, drafts))
         for request in requests:
             engine.abort(request.id)
         while not engine.idle:
@@ -327,6 +330,7 @@ def main() -> None:
     parser.add_argument("--shape", default="llama-3.1-8b", help="a folder name under shapes/")
     parser.add_argument("--rows", nargs="+", type=int, default=[1, 8, 32])
     parser.add_argument("--kernels", nargs="+", help="for verify")
+    parser.add_argument("--profile", action="store_true", help="time each kernel too, for verify")
     parser.add_argument("--set", type=json.loads, default={}, help="more settings, for verify")
     args = parser.parse_args()
     sys.exit(0 if (answers if args.part == "answers" else verify)(args) else 1)
