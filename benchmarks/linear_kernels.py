@@ -3,9 +3,9 @@
 Each line gives microseconds a call, for each matrix. A star marks the tile that
 platforms/hopper/tiles.py chooses. "=" says that a line gives the bits that the chosen tiles give,
 and "!" that it does not. Gated calls include the activation. The last column runs the four
-matrices in turn, with two norms between them. A strip sums in an order of its own, so "~" says that
-its values are close, and "!" that they are wrong. With --attend, the last column includes
-llama-3.1-8b's attention for one short row, during which the next matrix can be on its way.
+matrices in turn, with two norms between them. With --attend, it includes llama-3.1-8b's attention
+for one short row, during which the next matrix can be on its way. Confirm a choice on whole steps,
+with `speculation.py verify --kernels`: a kernel that wins here can lose there.
 """
 
 import argparse
@@ -24,26 +24,16 @@ from headrace.ops import matmul as vendor
 from headrace.ops.matmul import LinearWeight
 from headrace.platforms.gpu import activation
 from headrace.platforms.gpu.attention.tiling import device_size
-from headrace.platforms.hopper import invariant, matmul, strip
-from headrace.platforms.hopper.tiles import Strip, Tile, choose_tile
+from headrace.platforms.hopper import invariant, matmul
+from headrace.platforms.hopper.tiles import Tile, choose_tile
 
 COLD_BYTES = 120 << 20  # of weights read in turn, so that none is still in the L2 cache
 MOST_COPIES = 16
 FEW = [Tile(16, 64, *ring) for ring in ((128, 5), (256, 5))]
-STRIPS = [
-    *(Strip(8, 8, 64, 2, prefetched, 80) for prefetched in (0, 8, 16, 24)),
-    *(Strip(8, 8, 64, 1, prefetched, 48) for prefetched in (0, 16)),
-    *(Strip(8, 4, 64, 3, prefetched, 96) for prefetched in (0, 16)),
-    Strip(8, 4, 128, 2, 8, 128),
-    Strip(8, 8, 128, 1, 8, 80),
-    Strip(8, 8, 128, 2, 8, 128),
-    Strip(8, 16, 64, 1, 8, 56),
-]
 WIDE = [Tile(128, 128, 64, 6, 2), Tile(128, 256, 64, 4, 2), Tile(256, 128, 64, 4, 2)]
 SOME = [Tile(64, 32, 128, 8), Tile(64, 64, 128, 6), Tile(64, 128, 64, 8)]
 CANDIDATES = {
-    8: [FEW[0], *STRIPS],
-    16: [*FEW, Strip(16, 8, 64, 2, 8, 96), Strip(16, 4, 64, 3, 8, 128)],
+    16: FEW,
     32: [Tile(32, 64, 128, 8), Tile(32, 64, 128, 4), *SOME],
     64: [Tile(32, 64, 128, 8), *SOME, Tile(64, 64, 128, 3)],
     512: [*SOME[1:], Tile(128, 64, 64, 8, 2), Tile(128, 64, 128, 4, 2), *WIDE],
@@ -80,8 +70,6 @@ def weights(shape: tuple[int, int]) -> list[LinearWeight]:
 def project(way: Any, x: Tensor, weight: LinearWeight, gated: bool) -> Tensor:
     if isinstance(way, Tile):
         return matmul.linear(x, weight, gated, way)
-    if isinstance(way, Strip):
-        return strip.linear(x, weight, gated, way)
     if way == "chosen":
         return invariant.linear(x, weight, gated)
     if way == "cuBLAS":
@@ -124,15 +112,7 @@ def time_layer(way: Any, rows: int, matrices: dict[str, tuple[int, int]], attend
 
 
 def label(way: Any) -> str:
-    if isinstance(way, Strip):
-        return f"strip {astuple(way)}"
     return way if isinstance(way, str) else str(astuple(way))
-
-
-def compare(way: Any, found: Tensor, chosen: Tensor) -> str:
-    if isinstance(way, Strip):
-        return "~" if torch.allclose(found, chosen, rtol=0.02, atol=0.02) else "!"
-    return "=" if found.equal(chosen) else "!"
 
 
 def report(way: Any, rows: int, matrices: dict[str, tuple[int, int]], attends: bool) -> None:
@@ -142,7 +122,7 @@ def report(way: Any, rows: int, matrices: dict[str, tuple[int, int]], attends: b
             run = partial(project, x=random(rows, shape[1]), gated=name == "gate_up")
             copies = weights(shape)
             time = microseconds([partial(run, way, weight=weight) for weight in copies])
-            mark = compare(way, run(way, weight=copies[0]), run("chosen", weight=copies[0]))
+            mark = "=" if run(way, weight=copies[0]).equal(run("chosen", weight=copies[0])) else "!"
             line += f"{time:8.1f}{'*' if way == choose_tile(rows, shape[0], processors) else mark}"
         print(f"{line}{time_layer(way, rows, matrices, attends):8.1f}", flush=True)
     except Exception as error:

@@ -3,12 +3,12 @@
 `answers` runs real prompts through an engine with drafts and one without. The two take turns step
 by step, so that a change in the machine's speed meets both. No prompt is asked twice.
 `verify` times a step of 4 drafts a row beside a plain one, on a shape with dummy weights. On
-Hopper, one engine times each of `--kernels` in turn: "ring" for hopper/matmul.py, "strip=" and the
-fields of a Strip, "short=" and those of ShortRows, or several of these joined by "+".
+Hopper, one engine times each of `--kernels` in turn: "tile=" and the fields of a Tile in
+hopper/tiles.py, "short=" and those of ShortRows, or both joined by "+".
 
 Usage: speculation.py answers [--model NAME] [--config JSON] [--workloads editing chat]
        speculation.py verify [--shape llama-3.1-8b] [--rows 1 8 32] [--profile]
-                             [--kernels default ring strip=8,8,64,2,8,80+short=16,4,2,0.35]
+                             [--kernels default tile=16,64,256,5+short=16,4,2,0.35]
 """
 
 import argparse
@@ -240,17 +240,16 @@ def using(kernels: str, engine: Any) -> Iterator[None]:
     from headrace.platforms.gpu.attention import tiling
     from headrace.platforms.hopper import tiles
 
-    before = tiles.STRIPS[:], tiling.SHORT_ROWS
+    before = tiles.TILES[8], tiling.SHORT_ROWS
     for name, _, fields in (choice.partition("=") for choice in kernels.split("+")):
         if name == "short":
             tiling.SHORT_ROWS = tiling.ShortRows(*json.loads(f"[{fields}]"))
-        elif name == "strip":
-            tiles.STRIPS[:] = [tiles.Strip(*json.loads(f"[{fields}]"))]
-        elif name == "ring":
-            tiles.STRIPS.clear()
+        elif name == "tile":
+            tiles.TILES[8] = (tiles.Tile(*json.loads(f"[{fields}]")),)
         elif name != "default":
             raise ValueError(f"--kernels has no choice {name!r}")
     tiling.choose_tiles.cache_clear()
+    tiles.choose_tile.cache_clear()
     forward = engine._runner._forward
     graphs = forward._recordings._graphs
     with torch.inference_mode():
@@ -260,7 +259,7 @@ def using(kernels: str, engine: Any) -> Iterator[None]:
             step()
             graphs[shape] = forward._platform.record(step)
     yield
-    tiles.STRIPS[:], tiling.SHORT_ROWS = before
+    tiles.TILES[8], tiling.SHORT_ROWS = before
 
 
 def verify(args: argparse.Namespace) -> bool:

@@ -19,7 +19,7 @@ def hopper():
     return ops
 
 
-def check(project, counts, rows, inputs, dtype, biased):
+def check(hopper, counts, rows, inputs, dtype, biased):
     made = {"dtype": dtype, "device": "cuda"}
     matrix = random_tensor(rows, inputs, seed=1, **made) * inputs**-0.5
     bias = random_tensor(rows, seed=2, **made) if biased else None
@@ -27,27 +27,19 @@ def check(project, counts, rows, inputs, dtype, biased):
     step = 2 * torch.finfo(dtype).eps
     for tokens in counts:
         x = random_tensor(tokens, inputs, **made)
-        for gated, reference in enumerate((Ops.linear, Ops.gated_linear)):
-            found = project(x, LinearWeight(matrix, bias), bool(gated)).float()
-            torch.testing.assert_close(found, reference(x.float(), exact), rtol=step, atol=step)
+        for name in ("linear", "gated_linear"):
+            found = getattr(hopper, name)(x, LinearWeight(matrix, bias)).float()
+            expected = getattr(Ops, name)(x.float(), exact)
+            torch.testing.assert_close(found, expected, rtol=step, atol=step)
 
 
-@pytest.mark.parametrize("tokens", [8, 16])
 @pytest.mark.parametrize(
     ("rows", "inputs", "dtype", "biased"),
     [(202, 72, torch.float16, True), (7000, 4400, torch.bfloat16, False)],
 )
-def test_strips(hopper, tokens, rows, inputs, dtype, biased):
-    from headrace.platforms.hopper.tiles import Strip
-
-    def project(x, weight, gated):
-        return hopper.strip.linear(x, weight, gated, Strip(tokens, 8, 64, 2, 8, 96))
-
-    check(project, (1, tokens - 3, tokens), rows, inputs, dtype, biased)
+def test_matrices_that_do_not_fill_their_tiles(hopper, rows, inputs, dtype, biased):
+    check(hopper, (1, 5, 8, 13, 16), rows, inputs, dtype, biased)
 
 
 def test_a_large_matrix(hopper):
-    def project(x, weight, gated):
-        return (hopper.gated_linear if gated else hopper.linear)(x, weight)
-
-    check(project, (2, 8, 9, 16, 17, 33, 65, 128), 4096, 4096, torch.bfloat16, False)
+    check(hopper, (2, 8, 9, 16, 17, 33, 65, 128), 4096, 4096, torch.bfloat16, False)

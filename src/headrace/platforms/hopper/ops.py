@@ -16,7 +16,7 @@ from headrace.platforms.gpu.attention.tiling import Tile, device_size
 from headrace.platforms.gpu.experts import routing
 from headrace.platforms.gpu.ops import TritonOps
 from headrace.platforms.hopper import vector
-from headrace.platforms.hopper.tiles import STRIPS, choose_tile
+from headrace.platforms.hopper.tiles import choose_tile
 from headrace.protocol.cache import PagedKV
 
 PAGE_SIZE = 64  # prefill attention copies a page at a time, and is a tenth slower with 16
@@ -27,7 +27,7 @@ LATENT_PREFILL = {PagedKV(1, 576, value_head_dim=512, latent=True): Tile(64, 32,
 # Gluon is experimental, and a barrier that it lowers differently is a hang, not an error.
 GLUON_VERIFIED = triton.__version__.startswith(("3.6.", "3.7."))
 if GLUON_VERIFIED:
-    from headrace.platforms.hopper import gated, strip
+    from headrace.platforms.hopper import gated
     from headrace.platforms.hopper import matmul as few
     from headrace.platforms.hopper import prefill as tuned
 else:
@@ -43,9 +43,6 @@ def _are_few(x: Tensor, weight: LinearWeight) -> bool:
 
 
 def _few(x: Tensor, weight: LinearWeight, gated: bool) -> Tensor:
-    for each in STRIPS:
-        if len(x) <= each.tokens:
-            return strip.linear(x, weight, gated, each)
     tile = choose_tile(len(x), len(weight.matrix), device_size(x.device).processors)
     return few.linear(x, weight, gated, tile)
 

@@ -1,4 +1,4 @@
-"""The tiles of matmul.py and strip.py. benchmarks/linear_kernels.py times them beside others."""
+"""The tiles of matmul.py. benchmarks/linear_kernels.py times them beside others."""
 
 from dataclasses import dataclass
 from functools import cache
@@ -14,19 +14,6 @@ class Tile:
     stages: int  # slots
     groups: int = 1  # of four warps, among which the tokens are divided
 
-
-@dataclass(frozen=True)
-class Strip:
-    tokens: int  # at most: 8 or 16
-    warps: int
-    depth: int  # inputs that a warp reads at a time; a power of two, from 32
-    stages: int  # such reads that are on their way at once
-    prefetched: int  # MiB of a matrix that L2 is asked for while earlier kernels run
-    registers: int  # of a thread
-
-
-# The first that holds a step's tokens takes them. If none does, they go to matmul.py.
-STRIPS = [Strip(8, 8, 128, 2, 8, 128)]
 
 # For up to so many tokens, narrowest first. The first whose tiles take one lap is chosen, or else
 # the last: narrow tiles fill the device, and wide ones read the tokens fewer times.
