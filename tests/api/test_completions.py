@@ -1,9 +1,11 @@
 import json
 import math
 
+import msgspec
 import pytest
 
 from headrace.api.openai.logprobs import chat_logprobs, completion_logprobs, prompt_logprobs
+from headrace.api.openai.reply import MANY_SCORED
 from headrace.frontend.outputs import Logprob
 from tests.serving.fixtures import NAME
 from tests.serving.scripted import CONTEXT
@@ -104,15 +106,33 @@ def test_with_no_tokenizer_tokens_are_named_by_id(toy_server):
     assert reply.choices[0].logprobs.tokens == ["token_id:7", "token_id:8", "token_id:9"]
 
 
+def test_long_prompts_are_scored_alike_whole_and_streamed(toy_server):
+    prompts = [[7 + (at + shift) % 50 for at in range(MANY_SCORED + 1)] for shift in (0, 1)]
+    fields = {"model": NAME, "prompt": prompts, "max_tokens": 3, "temperature": 0, "n": 1}
+    fields |= {"echo": True, "logprobs": 2, "extra_body": {"prompt_logprobs": 2}}
+    whole = toy_server.sdk.completions.create(**fields).choices
+    chunks = toy_server.sdk.completions.create(stream=True, **fields)
+    deltas = [choice for chunk in chunks for choice in chunk.choices]
+    for prompt, choice in zip(prompts, whole, strict=True):
+        own = [delta for delta in deltas if delta.index == choice.index]
+        assert [token for delta in own for token in delta.logprobs.tokens] == choice.logprobs.tokens
+        for scored in (choice.prompt_logprobs, own[0].prompt_logprobs):
+            assert [int(next(iter(position))) for position in scored[1:]] == prompt[1:]
+
+
+def as_sent(content):
+    return json.loads(msgspec.json.encode(content))
+
+
 def test_an_impossible_token_has_a_finite_logprob():
     positions = [{4: Logprob(-math.inf, 9, "a"), 5: Logprob(-math.inf, 1, "b")}]
-    scored = prompt_logprobs([None, *positions])
-    assert scored[0] is None and scored[1][4].logprob == -9999
+    scored = as_sent(prompt_logprobs([None, *positions]))
+    assert scored[0] is None and scored[1]["4"]["logprob"] == -9999
     for shape in (chat_logprobs(positions, 1, bytes), completion_logprobs(positions, 0)):
-        assert "-9999" in json.dumps(shape, allow_nan=False)
+        assert "-9999" in (text := json.dumps(as_sent(shape))) and "null" not in text
 
 
 def test_a_token_keeps_its_logprob_beside_another_with_the_same_text():
     half = "\N{REPLACEMENT CHARACTER}"
     positions = [{4: Logprob(-3.0, 2, half), 5: Logprob(-1.0, 1, half)}]
-    assert completion_logprobs(positions, 0)["top_logprobs"] == [{half: -3.0}]
+    assert as_sent(completion_logprobs(positions, 0))["top_logprobs"] == [{half: -3.0}]

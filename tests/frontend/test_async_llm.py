@@ -53,6 +53,13 @@ def test_the_output_kinds_tell_one_story_over_several_event_loops(llm):
             assert whole.text.startswith(answer.text)
 
 
+def test_prompt_logprobs_are_one_list_in_every_output(llm):
+    first, *later = asyncio.run(collect(llm, Kind.DELTA, [5, 6, 7], prompt_logprobs=0))
+    assert type(first.prompt_logprobs) is list
+    assert [each and [*each] for each in first.prompt_logprobs] == [None, [6], [7]]
+    assert all(output.prompt_logprobs is first.prompt_logprobs for output in later)
+
+
 def test_concurrent_requests_get_their_own_answers(llm):
     async def main():
         prompts = [[token] for token in range(10, 16)]

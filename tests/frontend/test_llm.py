@@ -219,7 +219,7 @@ def test_prompt_logprobs_survive_the_prefix_cache_and_preemption(llm, reference)
     outputs = llm.generate(prompts, greedy(prompt_logprobs=2), use_tqdm=False)
     assert llm._dispatcher.load.preemptions > before
     for prompt, output in zip(prompts, outputs, strict=True):
-        assert output.prompt_logprobs[0] is None
+        assert type(output.prompt_logprobs) is list and output.prompt_logprobs[0] is None
         expected = reference.logits(prompt).log_softmax(-1)[:-1]
         assert_logprobs(output.prompt_logprobs[1:], prompt[1:], expected, 2)
 

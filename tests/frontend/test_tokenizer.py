@@ -1,5 +1,7 @@
 """The tokenizer and the chat template, against transformers."""
 
+import sys
+
 import pytest
 from transformers import AutoTokenizer
 
@@ -140,3 +142,13 @@ def test_a_bad_conversation_is_refused(messages, options, says):
 def test_a_model_with_no_template_says_so():
     with pytest.raises(RequestError, match="no chat template"):
         ChatTemplate(None, {}).render(CHAT)
+
+
+def test_pieces_are_remembered_exactly_and_as_no_objects(tokenizer_pair):
+    ours = Tokenizer(tokenizer_pair[0].folder)
+    tokens = range(len(tokenizer_pair[1]) + 3)  # a model's vocabulary may be padded
+    before = sys.getallocatedblocks()
+    first = hash(tuple(map(ours.token_bytes, tokens)))
+    assert sys.getallocatedblocks() - before < len(tokens) // 4
+    assert hash(tuple(map(ours.token_bytes, tokens))) == first
+    assert ours.token_bytes(tokens[-1]) == b""

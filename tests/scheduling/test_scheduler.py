@@ -75,7 +75,8 @@ def check_answer(simulation, request):
     assert found == ([] if request.logprobs is None else scores[start:])
     for index, update in enumerate(updates):
         wanted = index == 0 and request.prompt_logprobs is not None
-        assert update.prompt_scores == (scores[1:start] if wanted else None)
+        assert (update.prompt_scores is not None) == wanted
+        assert list(update.prompt_scores or ()) == (scores[1:start] if wanted else [])
         assert update.cached_tokens < (start if index == 0 else 1)
 
 

@@ -60,7 +60,10 @@ class AsyncLLM:
         kind = job.params.output_kind
         answers = [CompletionOutput(index) for index in range(job.params.n)]
         with self._streams.open(request_id or uuid.uuid4().hex, job) as stream:
+            listed = None
             async for output in stream:
+                if output.prompt_logprobs:
+                    output.prompt_logprobs = listed = listed or list(output.prompt_logprobs)
                 if kind is RequestOutputKind.DELTA:
                     yield output
                     continue

@@ -4,9 +4,10 @@ from collections.abc import Callable
 
 from headrace.frontend.detokenizer import Detokenizer, StopScanner
 from headrace.frontend.gate import Job
-from headrace.frontend.outputs import CompletionOutput, Logprob, Logprobs, RequestOutput, fold
+from headrace.frontend.logprobs import PromptLogprobs, logprobs_of
+from headrace.frontend.outputs import CompletionOutput, RequestOutput, fold
 from headrace.frontend.tokenizer import Tokenizer
-from headrace.protocol.request import Score, Update
+from headrace.protocol.request import Update
 
 NOT_NUMBERS = (
     "The model's logits were not numbers, or left no token to choose. "
@@ -61,14 +62,15 @@ class Generation:
         if index == 0 and update.cached_tokens:
             self._output.num_cached_tokens = update.cached_tokens
         if update.prompt_scores is not None:
-            scored = zip(self._output.prompt_token_ids[1:], update.prompt_scores, strict=True)
-            self._output.prompt_logprobs = [None, *(self._logprobs(*pair) for pair in scored)]
+            self._output.prompt_logprobs = PromptLogprobs(
+                self._output.prompt_token_ids, update.prompt_scores, self._tokenizer
+            )
 
         answer = self._answers[index]
         delta = answer.advance(index, update)
         if update.scores is not None:
             kept = list(zip(delta.token_ids, update.scores, strict=False))
-            delta.logprobs = [self._logprobs(token, score) for token, score in kept]
+            delta.logprobs = [logprobs_of(token, score, self._tokenizer) for token, score in kept]
             answer.logprob += sum(score.logprob for _, score in kept)
             delta.cumulative_logprob = answer.logprob
         if index in self._unread:
@@ -86,18 +88,6 @@ class Generation:
             self._unread.setdefault(index, CompletionOutput(index)).finish_reason = "error"
         self._unfinished.clear()
         self.notify()
-
-    def _logprobs(self, token: int, score: Score) -> Logprobs:
-        def text(token: int) -> str | None:
-            return self._tokenizer.decode_piece(token) if self._tokenizer else None
-
-        found = {token: Logprob(score.logprob, score.rank, text(token))}
-        for rank, (other, logprob) in enumerate(
-            zip(score.top_ids, score.top_logprobs, strict=True)
-        ):
-            if other != token:
-                found[other] = Logprob(logprob, rank + 1, text(other))
-        return found
 
 
 class _Answer:

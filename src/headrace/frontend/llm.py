@@ -249,6 +249,7 @@ def _as_array(data: Any) -> PoolingOutput:
 
 def _result(generation: Generation) -> RequestOutput:
     output = generation.take()
+    output.prompt_logprobs = output.prompt_logprobs and list(output.prompt_logprobs)
     if generation.error:
         logger.error("Request %s failed. %s", output.request_id, generation.error)
     return output

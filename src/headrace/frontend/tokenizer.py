@@ -1,7 +1,9 @@
 """The model's tokenizer, loaded without importing transformers or torch."""
 
 import re
+from array import array
 from pathlib import Path
+from threading import Lock
 from typing import Any
 
 import tokenizers
@@ -12,10 +14,6 @@ from headrace.models.files import read_json, read_text
 
 # What a tokenizer with no tokenizer.json is made of.
 LEGACY_FILES = ["tokenizer.model", "vocab.json", "merges.txt", "vocab.txt", "added_tokens.json"]
-
-# The library caches words for each thread that calls it. Its own 10,000 take 4 MB a thread, which
-# fill over hours, and save a tenth of the time.
-CACHED_WORDS = 1000
 
 # Byte-level vocabularies write a printable byte as itself, and the others from U+0100 on.
 _UNPRINTABLE = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
@@ -29,7 +27,7 @@ class Tokenizer:
         self._backend.no_truncation()
         self._backend.no_padding()
         if resize_cache := getattr(self._backend.model, "_resize_cache", None):
-            resize_cache(CACHED_WORDS)
+            resize_cache(0)  # it saves about a tenth of the time, and grows by 4 MB for each thread
         config = read_json(folder / "special_tokens_map.json") | read_json(
             folder / "tokenizer_config.json"
         )
@@ -55,7 +53,9 @@ class Tokenizer:
         self._anchor_length = length = len(self.decode(self._anchor))
         self.dummy_prefix = self.decode(self._anchor * 2)[length:-length]
         """The space that some tokenizers put before a text, and that decoding drops again."""
-        self._bytes: dict[int, bytes] = {}
+        # Flat, since a lasting object for each token would pin the heap of the request that met it.
+        self._spans = array("Q", bytes(8 * self._backend.get_vocab_size()))
+        self._pieces, self._adding = bytearray(1), Lock()  # no span is 0
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         # The batch call releases the interpreter lock, so a long prompt holds up no other thread.
@@ -92,16 +92,24 @@ class Tokenizer:
 
     def decode_piece(self, token: int) -> str:
         """One token's text as it reads in mid-sentence: some decoders drop a leading space."""
-        return self.decode([*self._anchor, token])[self._anchor_length :]
+        return self.token_bytes(token).decode(errors="replace")
 
     def token_bytes(self, token: int) -> bytes:
         """`decode_piece` in UTF-8, and exact even where the token is a part of a character."""
-        if (known := self._bytes.get(token)) is None:
-            known = self._bytes[token] = self._find_bytes(token)
-        return known
+        if token >= len(self._spans):
+            return self._find_bytes(token)
+        if span := self._spans[token]:
+            return bytes(self._pieces[span >> 32 : span & 0xFFFFFFFF])
+        piece = self._find_bytes(token)
+        with self._adding:
+            start = len(self._pieces)
+            self._pieces += piece
+            self._spans[token] = start << 32 | len(self._pieces)
+        return piece
 
     def _find_bytes(self, token: int) -> bytes:
-        text, spelling = self.decode_piece(token), self._backend.id_to_token(token)
+        text = self.decode([*self._anchor, token])[self._anchor_length :]
+        spelling = self._backend.id_to_token(token)
         broken = "\N{REPLACEMENT CHARACTER}"
         if broken not in text or broken in spelling:
             return text.encode()

@@ -1,5 +1,7 @@
 """What the engine is asked to do, and what it answers."""
 
+import struct
+from collections.abc import Iterable
 from typing import Literal
 
 from msgspec import Struct
@@ -98,6 +100,30 @@ class Score(Struct, array_like=True, gc=False):
     top_logprobs: list[float]
 
 
+class PackedScores(Struct, array_like=True, gc=False):
+    """Scores with one count of alternatives, in a fifth of the memory that their objects take."""
+
+    alternatives: int = 0
+    records: bytearray = bytearray()
+
+    @property
+    def _record(self) -> str:
+        return f"<di{self.alternatives}i{self.alternatives}d"
+
+    def extend(self, scores: Iterable[Score]) -> None:
+        for score in scores:
+            self.alternatives, tops = len(score.top_ids), (*score.top_ids, *score.top_logprobs)
+            self.records += struct.pack(self._record, score.logprob, score.rank, *tops)
+
+    def __len__(self) -> int:
+        return len(self.records) // struct.calcsize(self._record)
+
+    def __getitem__(self, index: int) -> Score:
+        start = range(len(self))[index] * struct.calcsize(self._record)
+        logprob, rank, *tops = struct.unpack_from(self._record, self.records, start)
+        return Score(logprob, rank, tops[: self.alternatives], tops[self.alternatives :])
+
+
 class Update(Struct, array_like=True, omit_defaults=True, gc=False):
     """New tokens for one request. Facts about the prompt come with its first update."""
 
@@ -106,7 +132,7 @@ class Update(Struct, array_like=True, omit_defaults=True, gc=False):
     finish: FinishReason | None = None
     scores: list[Score] | None = None
     cached_tokens: int = 0
-    prompt_scores: list[Score] | None = None  # for every prompt token but the first
+    prompt_scores: PackedScores | None = None  # for every prompt token but the first
     error: str | None = None  # why it failed, unless the logits were at fault
     pooled: Array | None = None
     timing: Timing | None = None

@@ -137,7 +137,7 @@ class Scheduler:
                 if self._transfers:
                     self._transfers.follow(sequence)
                 if row in result.prompt_scores:
-                    sequence.prompt_scores += result.prompt_scores[row]
+                    sequence.prompt_scores.extend(result.prompt_scores[row])
                 if result.tokens[row] or row in result.pooled:
                     updates.append(self._extend(sequence, result, row))
             if not sequence.in_flight and sequence in self._draining:
@@ -329,7 +329,7 @@ class Scheduler:
             seated = sequence.seated
             update.timing = Timing(seated - sequence.arrived, time.monotonic() - seated)
             if sequence.request.prompt_logprobs is not None:
-                update.prompt_scores, sequence.prompt_scores = sequence.prompt_scores, []
+                update.prompt_scores = sequence.prompt_scores
         if finish:
             if finish == "error":
                 # No mask hides a NaN, so it may have spread back into a prefix that others share.

@@ -5,7 +5,7 @@ from array import array
 from hashlib import sha256
 from typing import TYPE_CHECKING
 
-from headrace.protocol.request import FinishReason, Media, Request, Score
+from headrace.protocol.request import FinishReason, Media, PackedScores, Request
 from headrace.protocol.step import NO_TOKEN
 from headrace.protocol.transfer import Connector, Transfer
 
@@ -52,7 +52,7 @@ class Sequence:
 
         # The position of the first prompt token whose logprob is still to be planned.
         self.unscored = self.length if request.prompt_logprobs is None else 1
-        self.prompt_scores: list[Score] = []
+        self.prompt_scores = PackedScores()
         # No text begins with 0xFF, so no salt can stand for an adapter.
         adapter = b"\xff" + request.adapter.key if request.adapter else b""
         self._keys = [sha256(adapter + request.cache_salt.encode()).digest()]

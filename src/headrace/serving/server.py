@@ -15,7 +15,7 @@ from fastapi import FastAPI
 
 from headrace.config.server import ServerConfig
 from headrace.errors import EngineError
-from headrace.malloc import trim_heap
+from headrace.malloc import keep_little_spare, trim_heap
 from headrace.serving.connection import impatient
 from headrace.serving.discretion import withhold_messages
 from headrace.serving.listener import BACKLOG, address_of
@@ -77,6 +77,7 @@ class Server(uvicorn.Server):
         if not (self._tenants.keyed or ipaddress.ip_address(listener.getsockname()[0]).is_loopback):
             logger.warning("Anyone who can reach %s may use it. --api-key would guard it.", url)
         withhold_messages()
+        keep_little_spare()
         gc.freeze()  # or each full collection would walk every module while the streams wait
         logger.info("Serving on %s", url)
         self.run([listener])
@@ -95,6 +96,7 @@ class Server(uvicorn.Server):
         self._failure = self._engines.failure
         self._idle_ticks = self._idle_ticks + 1 if self._tenants.idle else 0
         if self._idle_ticks == TRIM_TICKS:
+            gc.collect()  # which also empties the lists of spare objects, wherever those lie
             trim_heap()
         if self._grpc:
             await self._grpc.follow_readiness()

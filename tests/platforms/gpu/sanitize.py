@@ -69,6 +69,7 @@ def run_share(tool, tests, share, launches, limit):
     command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", "--print-limit", "3"]
     command += ["--kernel-name", OURS, "--report-api-errors", "no"]
     command += ["--target-processes", "application-only"]  # not the compilers
+    command += ["--launch-timeout", str(limit)]  # past it the tool hangs, and imports can be slow
     command += [
         sys.executable,
         "-m",

@@ -1,5 +1,7 @@
 """POST /v1/completions."""
 
+from collections.abc import Iterable
+from itertools import chain
 from typing import Annotated, Any
 
 from pydantic import Field, StrictInt
@@ -11,7 +13,7 @@ from headrace.api.openai.reply import Json, Reply
 from headrace.api.openai.request import GenerationRequest, one_of
 from headrace.errors import RequestError
 from headrace.frontend.gate import Job
-from headrace.frontend.outputs import CompletionOutput, RequestOutput
+from headrace.frontend.outputs import CompletionOutput, Logprobs, RequestOutput
 
 # A short body must not be able to ask for millions of answers.
 MOST_CHOICES = 4096
@@ -91,9 +93,10 @@ class CompletionReply(Reply[CompletionRequest]):
             choice |= self.prompt_fields(output)
         if self.request.logprobs is None:
             return
-        positions, unscored = delta.logprobs or [], None
+        positions: Iterable[Logprobs] = delta.logprobs or ()
+        unscored = None
         if echo:
-            positions = [*filter(None, output.prompt_logprobs or ()), *positions]
+            positions = chain(filter(None, output.prompt_logprobs or ()), positions)
             token = output.prompt_token_ids[0]
             unscored = token_text(token, self._decode([token]))
         offset = self._offsets.get(choice["index"], 0)

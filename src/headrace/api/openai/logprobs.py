@@ -1,8 +1,12 @@
 """Logprobs in each of the shapes that the wire has for them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from itertools import accumulate
 from typing import Any
+
+from msgspec import Raw
+from msgspec.json import encode
 
 from headrace.frontend.outputs import Logprob, Logprobs
 
@@ -28,36 +32,55 @@ def _chat_entry(token: int, score: Logprob, encoded: bytes) -> dict[str, Any]:
 
 
 def completion_logprobs(
-    positions: Sequence[Logprobs], offset: int, unscored: str | None = None
-) -> dict[str, list[Any]]:
+    positions: Iterable[Logprobs], offset: int, unscored: str | None = None
+) -> dict[str, Any]:
     """`unscored` is an echoed prompt's first token, which nothing predicts."""
-    rows: list[tuple[str, float | None, dict[str, float] | None]] = []
-    if unscored is not None:
-        rows.append((unscored, None, None))
-    for position in positions:
-        by_text: dict[str, float] = {}
-        for token, score in position.items():
-            # Where tokens share a text, the one that stands here must keep its own logprob.
-            by_text.setdefault(token_text(token, score.decoded_token), max(score.logprob, LOWEST))
-        rows.append((*next(iter(by_text.items())), by_text))
-    tokens = [row[0] for row in rows]
+    tokens: list[str] = []
+    chosen: list[float | None] = []
+
+    def alternatives() -> Iterator[dict[str, float] | None]:
+        if unscored is not None:
+            tokens.append(unscored)
+            chosen.append(None)
+            yield None
+        for position in positions:
+            by_text: dict[str, float] = {}
+            for token, score in position.items():
+                # Where tokens share a text, the one that stands here must keep its own logprob.
+                text = token_text(token, score.decoded_token)
+                by_text.setdefault(text, max(score.logprob, LOWEST))
+            tokens.append(next(iter(by_text)))
+            chosen.append(by_text[tokens[-1]])
+            yield by_text
+
+    top = _encoded(alternatives())
     return {
         "tokens": tokens,
-        "token_logprobs": [row[1] for row in rows],
-        "top_logprobs": [row[2] for row in rows],
+        "token_logprobs": chosen,
+        "top_logprobs": top,
         "text_offset": list(accumulate(map(len, tokens), initial=offset))[:-1],
     }
 
 
-def prompt_logprobs(positions: Sequence[Logprobs | None]) -> list[dict[int, Logprob] | None]:
-    return [
+def prompt_logprobs(positions: Iterable[Logprobs | None]) -> Raw:
+    return _encoded(
         position
         and {
-            token: Logprob(max(score.logprob, LOWEST), score.rank, score.decoded_token)
+            token: score if score.logprob >= LOWEST else replace(score, logprob=LOWEST)
             for token, score in position.items()
         }
         for position in positions
-    ]
+    )
+
+
+def _encoded(items: Iterable[object]) -> Raw:
+    """A JSON array, written an item at a time so that they are never all in memory."""
+    text, separator = bytearray(b"["), b""
+    for item in items:
+        text += separator + encode(item)
+        separator = b","
+    text += b"]"
+    return Raw(text)
 
 
 def token_text(token: int, decoded: str | None) -> str:

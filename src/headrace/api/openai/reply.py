@@ -17,9 +17,12 @@ from headrace.api.openai.logprobs import prompt_logprobs
 from headrace.api.openai.request import GenerationRequest
 from headrace.api.pings import pinging
 from headrace.api.tenancy.visit import current_visit
+from headrace.api.threads import in_thread
 from headrace.errors import EngineError
 from headrace.frontend.gate import Job
 from headrace.frontend.outputs import CompletionOutput, RequestOutput, fold
+
+MANY_SCORED = 1024  # prompt tokens, whose logprobs would hold up every other stream
 
 Json = dict[str, Any]
 Asked = TypeVar("Asked", bound=GenerationRequest)
@@ -91,7 +94,8 @@ class Reply(Response, ABC, Generic[Asked]):
         except EngineError as error:
             response = error_response(self.backend.status_of(error), str(error))
         else:
-            response = json_response(self._take(sorted(self._unsent)) | {"usage": self.usage()})
+            body = await self._take(sorted(self._unsent))
+            response = json_response(body | {"usage": self.usage()})
         await response(scope, receive, send)
 
     async def _stream(self, send: Send) -> None:
@@ -115,17 +119,26 @@ class Reply(Response, ABC, Generic[Asked]):
             return  # they open every choice, and only the first one computes them
         events = []
         for index in [each for each in self._unsent if each // params.n == position]:
-            chunk = self._take([index])
+            chunk = await self._take([index])
             if self.request.stream_options.continuous_usage_stats:
                 chunk["usage"] = self.usage()
             events.append(sse.event(chunk))
         await sse.write(send, b"".join(events))
 
-    def _take(self, indexes: list[int]) -> Json:
+    async def _take(self, indexes: list[int]) -> Json:
         """A body with whatever is unsent of these choices."""
-        body: Json = self._head | {"choices": []}
+        deltas, scored = {}, 0
         for index in indexes:
-            delta = self._unsent.pop(index)
+            deltas[index] = self._unsent.pop(index)
+            if index not in self._begun:
+                scored += len(self._latest[index // self.request.n].prompt_logprobs or ())
+        if scored > MANY_SCORED:
+            return await in_thread(partial(self._write, deltas))
+        return self._write(deltas)
+
+    def _write(self, deltas: dict[int, CompletionOutput]) -> Json:
+        body: Json = self._head | {"choices": []}
+        for index, delta in deltas.items():
             choice: Json = {
                 "index": index,
                 "logprobs": None,

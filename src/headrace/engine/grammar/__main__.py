@@ -19,6 +19,7 @@ import numpy as np
 from headrace.engine.channel import Channel
 from headrace.engine.grammar.backend import Mask
 from headrace.engine.grammar.matchers import Cursor, Matchers
+from headrace.malloc import keep_little_spare
 from headrace.protocol.grammar import (
     FREE,
     Compile,
@@ -67,6 +68,7 @@ def serve(channel: Channel[Order, Notice], matchers: Matchers, masks: Mask) -> N
 
 
 def main() -> None:
+    keep_little_spare()
     threading.stack_size(STACK_BYTES)
     sys.setswitchinterval(2e-4)  # so that a step's masks do not queue behind a compiling thread
     connection, shared = map(int, sys.argv[1:])
