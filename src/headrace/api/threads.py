@@ -2,16 +2,17 @@
 
 import asyncio
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
 from typing import TypeVar
+
+from headrace.threads import Threads
 
 Result = TypeVar("Result")
 
 # Threads are made as they are needed. One of the second kind may sleep for many seconds while a
 # grammar compiles, and so may every request that shares the grammar.
-_PLAIN = ThreadPoolExecutor(16, "prepare")
-_WITH_GRAMMAR = ThreadPoolExecutor(1024, "prepare-grammar")
+_PLAIN = Threads(16, "prepare")
+_WITH_GRAMMAR = Threads(1024, "prepare-grammar")
 
 
 async def in_thread(work: Callable[[], Result], may_compile: bool = False) -> Result:

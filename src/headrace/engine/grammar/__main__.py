@@ -5,6 +5,7 @@ It reads a `Vocabulary` from stdin, and ends when the engine does.
 
 import mmap
 import os
+import select
 import socket
 import sys
 import threading
@@ -19,7 +20,7 @@ import numpy as np
 from headrace.engine.channel import Channel
 from headrace.engine.grammar.backend import Mask
 from headrace.engine.grammar.matchers import Cursor, Matchers
-from headrace.malloc import keep_little_spare
+from headrace.malloc import keep_little_spare, trim_heap
 from headrace.protocol.grammar import (
     FREE,
     Compile,
@@ -34,6 +35,7 @@ from headrace.protocol.grammar import (
 from headrace.protocol.messages import Vocabulary
 
 STACK_BYTES = 64 << 20  # well beyond that on which the front end tried each grammar
+REST_MILLISECONDS = 500  # with no order, after which free memory is given back
 
 
 def serve(channel: Channel[Order, Notice], matchers: Matchers, masks: Mask) -> None:
@@ -49,7 +51,11 @@ def serve(channel: Channel[Order, Notice], matchers: Matchers, masks: Mask) -> N
         announcer.submit(send, Compiled(ids, str(error) if error else None))
 
     send(Listening())
+    order, orders = None, select.poll()
+    orders.register(channel.connection, select.POLLIN)
     while True:
+        if isinstance(order, Forget) and not orders.poll(REST_MILLISECONDS):
+            trim_heap()
         for order in channel.receive():
             match order:
                 case Compile(constraints):

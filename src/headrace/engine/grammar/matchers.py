@@ -2,7 +2,7 @@
 
 import copy
 from collections import defaultdict
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from functools import cached_property, lru_cache
 from threading import Lock
 
@@ -16,6 +16,7 @@ from headrace.engine.grammar.guidance import Guidance
 from headrace.protocol.grammar import Filled, mask_bytes
 from headrace.protocol.messages import Vocabulary
 from headrace.protocol.request import Constraint
+from headrace.threads import Threads
 
 COMPILERS = 32  # threads, so that slow grammars leave room for quick ones
 KEPT_GRAMMARS = 64
@@ -81,7 +82,7 @@ class Matchers:
         self._pieces = [tokenizer.decode_bytes([token]) for token in range(vocabulary.size)]
         self._guidance = Guidance(tokenizer, self._pieces)
         self._tokenizer, self._ends, self._loading = tokenizer, ends, Lock()
-        self._compilers = ThreadPoolExecutor(COMPILERS)
+        self._compilers = Threads(COMPILERS, "compile")
         self._preamble = lru_cache(8)(lambda marker: Preamble(self._pieces, ends, marker))
         self._start = lru_cache(KEPT_GRAMMARS)(
             lambda constraint: self._compilers.submit(self._compile, constraint)

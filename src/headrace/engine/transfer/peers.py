@@ -31,6 +31,7 @@ from headrace.engine.transfer.messages import (
 from headrace.engine.transfer.site import Site
 from headrace.protocol.request import Media, Request
 from headrace.protocol.transfer import Block, Connector, Name, Transfer
+from headrace.threads import Threads
 
 logger = logging.getLogger(__name__)
 
@@ -113,7 +114,7 @@ class Peers(Connector):
         self._introduce = partial(introduce, secret=secret, identity=identity, calling=True)
         self._prefill, self._encode = Pool(settings.prefill_peers), Pool(settings.encode_peers)
         self._frames = Frames(site.mover)
-        self._callers = ThreadPoolExecutor(site.ready.capacity.max_num_seqs, "peer-caller")
+        self._callers = Threads(site.ready.capacity.max_num_seqs, "peer-caller")
         self._assistants = ThreadPoolExecutor(ASSISTANTS, "peer-assistant")
 
     def serves(self, request: Request, tokens: int) -> bool:
