@@ -18,9 +18,13 @@ import tempfile
 import time
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 
 from headrace.platforms.cpu.cores import allowed_cores
 
@@ -30,6 +34,7 @@ OURS = "regex=^[a-z][a-z0-9_]*_kernel$"  # PyTorch's names are mangled
 LARGE = re.compile("full_size|real_heads")
 NOISE = re.compile("Host Frame|Saved host|site-packages|^Extension modules")
 TESTS_PER_KERNEL = 2
+RACECHECK_SINCE = 2026  # older ones miss the barriers by which warp groups get their work
 MOST_PROCESSES = 16  # each takes about 1 GB of the GPU
 
 
@@ -62,6 +67,36 @@ def note_launches(request, monkeypatch):
     yield
     with Path(request.config.getoption("launches")).open("a") as file:
         print(json.dumps([request.node.nodeid, sorted(names)]), file=file)
+
+
+class ProductsOnTheCpu(TorchDispatchMode):
+    """Under racecheck, cuBLAS faults if its kernels are filtered out, even with none of ours."""
+
+    NAMES = ("mm", "addmm", "bmm", "baddbmm", "linear", "matmul", "einsum", "_scaled_mm")
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        kwargs, name = dict(kwargs or {}), op.overloadpacket.__name__
+        if name not in self.NAMES:
+            return op(*args, **kwargs)
+        like, out = args[1][0] if name == "einsum" else args[0], kwargs.pop("out", None)
+        if not like.is_cuda:
+            return op(*args, **kwargs, **({} if out is None else {"out": out}))
+        args = tree_map_only(torch.Tensor, lambda tensor: tensor.cpu().float(), args)
+        dtype = next((each for each in args if isinstance(each, torch.dtype)), like.dtype)
+        args = [each for each in args if not isinstance(each, torch.dtype)]
+        if name == "_scaled_mm":
+            left, right, left_scale, right_scale, bias, *_ = *args, None
+            found = (left * left_scale) @ (right * right_scale) + (0 if bias is None else bias)
+        else:
+            found = getattr(torch.ops.aten, name)(*args, **kwargs)
+        return found.to(like.device, dtype) if out is None else out.copy_(found)
+
+
+@pytest.fixture(autouse=True)
+def without_cublas(request):
+    racing = Path(request.config.getoption("launches")).name == "racecheck"
+    with ProductsOnTheCpu() if racing else nullcontext():
+        yield
 
 
 def run_share(tool, tests, share, launches, limit):
@@ -135,6 +170,13 @@ def main():
     arguments = parser.parse_args()
     if not shutil.which("compute-sanitizer"):
         sys.exit("compute-sanitizer was not found. It comes with NVIDIA's CUDA toolkit.")
+    version = subprocess.check_output(["compute-sanitizer", "--version"], text=True)
+    year = int(re.search(r"Version (\d+)", version)[1])
+    if "racecheck" in arguments.tools and year < RACECHECK_SINCE:
+        sys.exit(
+            f"racecheck from {year} reports false hazards on Hopper. Put compute-sanitizer 2026.1 "
+            "(CUDA 13.2) or newer on the PATH, or pass --tools memcheck synccheck."
+        )
     well, tests = True, arguments.paths
     with tempfile.TemporaryDirectory() as folder:
         if "memcheck" in arguments.tools:
