@@ -120,6 +120,17 @@ def test_long_prompts_are_scored_alike_whole_and_streamed(toy_server):
             assert [int(next(iter(position))) for position in scored[1:]] == prompt[1:]
 
 
+def test_streamed_usage_never_falls_while_long_prompts_are_written(toy_server):
+    prompts = [[7 + shift] * (MANY_SCORED + 1) for shift in range(3)]
+    options = {"include_usage": True, "continuous_usage_stats": True}
+    chunks = toy_server.sdk.completions.create(
+        model=NAME, prompt=prompts, max_tokens=30, n=2, echo=True, logprobs=5, stream=True,
+        stream_options=options, extra_body={"ignore_eos": True},
+    )  # fmt: skip
+    counts = [chunk.usage.completion_tokens for chunk in chunks]
+    assert counts == sorted(counts) and counts[-1] == 3 * 2 * 30
+
+
 def as_sent(content):
     return json.loads(msgspec.json.encode(content))
 

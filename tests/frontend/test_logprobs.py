@@ -38,6 +38,12 @@ def test_packed_scores_read_as_a_list_would(length, alternatives):
     assert (list(found), found[-1], found[1:7:2]) == (expected, expected[-1], expected[1:7:2])
 
 
+def test_scores_that_do_not_fit_their_prompt_are_not_cut_short():
+    prompt, _, packed = scored(9, 1)
+    with pytest.raises(ValueError, match="8 scores came for a prompt of 10 tokens"):
+        PromptLogprobs([*prompt, 5], packed, None)
+
+
 @pytest.mark.parametrize(
     "write", [prompt_logprobs, lambda positions: completion_logprobs(filter(None, positions), 0)]
 )

@@ -1,6 +1,7 @@
 """Turns the engine's updates for one request into deltas of text, tokens and logprobs."""
 
 from collections.abc import Callable
+from typing import Any
 
 from headrace.frontend.detokenizer import Detokenizer, StopScanner
 from headrace.frontend.gate import Job
@@ -62,9 +63,10 @@ class Generation:
         if index == 0 and update.cached_tokens:
             self._output.num_cached_tokens = update.cached_tokens
         if update.prompt_scores is not None:
-            self._output.prompt_logprobs = PromptLogprobs(
-                self._output.prompt_token_ids, update.prompt_scores, self._tokenizer
-            )
+            # The servers only read it. `LLM` and `AsyncLLM` make it a list for their callers.
+            prompt = self._output.prompt_token_ids
+            scored: Any = PromptLogprobs(prompt, update.prompt_scores, self._tokenizer)
+            self._output.prompt_logprobs = scored
 
         answer = self._answers[index]
         delta = answer.advance(index, update)

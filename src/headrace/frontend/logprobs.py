@@ -25,6 +25,8 @@ class PromptLogprobs(Sequence[Logprobs | None]):
     def __init__(
         self, prompt: list[int], scores: PackedScores, tokenizer: Tokenizer | None
     ) -> None:
+        if len(scores) != len(prompt) - 1:
+            raise ValueError(f"{len(scores)} scores came for a prompt of {len(prompt)} tokens")
         self._prompt, self._scores, self._tokenizer = prompt, scores, tokenizer
 
     def __len__(self) -> int:

@@ -1,6 +1,5 @@
 """What a request gives back. A whole answer is its stream of deltas, folded up."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Generic, TypeVar
 
@@ -49,8 +48,7 @@ class RequestOutput:
     request_id: str
     prompt: str | None
     prompt_token_ids: list[int]
-    prompt_logprobs: Sequence[Logprobs | None] | None = None
-    """A list, from `LLM` and `AsyncLLM`."""
+    prompt_logprobs: list[Logprobs | None] | None = None
     outputs: list[CompletionOutput] = field(default_factory=list)
     finished: bool = False
     num_cached_tokens: int = 0

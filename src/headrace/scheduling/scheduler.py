@@ -18,7 +18,7 @@ from itertools import count
 
 from headrace.protocol.cache import Capacity
 from headrace.protocol.messages import Load
-from headrace.protocol.request import Request, Update
+from headrace.protocol.request import PackedScores, Request, Update
 from headrace.protocol.step import Admission, Scoring, StepPlan, StepResult
 from headrace.protocol.timing import Steps, Timing
 from headrace.protocol.transfer import Connector
@@ -330,6 +330,7 @@ class Scheduler:
             update.timing = Timing(seated - sequence.arrived, time.monotonic() - seated)
             if sequence.request.prompt_logprobs is not None:
                 update.prompt_scores = sequence.prompt_scores
+                sequence.prompt_scores = PackedScores()
         if finish:
             if finish == "error":
                 # No mask hides a NaN, so it may have spread back into a prefix that others share.

@@ -67,10 +67,10 @@ class ResponseWriter:
         }
         if output.prompt_logprobs and not self._prompt_scored:
             self._prompt_scored = True
-            response["prompt_logprobs"] = [
+            response["prompt_logprobs"] = (
                 _position(each, self._params.prompt_logprobs)
                 for each in filter(None, output.prompt_logprobs)
-            ]
+            )
         return response
 
     def _delta(self, delta: CompletionOutput) -> Fields:

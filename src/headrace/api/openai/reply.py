@@ -1,5 +1,6 @@
 """Runs a checked request and sends its answer, as server-sent events or folded into one body."""
 
+import asyncio
 import time
 import uuid
 from abc import ABC, abstractmethod
@@ -17,12 +18,13 @@ from headrace.api.openai.logprobs import prompt_logprobs
 from headrace.api.openai.request import GenerationRequest
 from headrace.api.pings import pinging
 from headrace.api.tenancy.visit import current_visit
-from headrace.api.threads import in_thread
 from headrace.errors import EngineError
 from headrace.frontend.gate import Job
 from headrace.frontend.outputs import CompletionOutput, RequestOutput, fold
+from headrace.threads import Threads
 
 MANY_SCORED = 1024  # prompt tokens, whose logprobs would hold up every other stream
+_WRITER = Threads(1, "write")  # more would only take the interpreter from the event loop
 
 Json = dict[str, Any]
 Asked = TypeVar("Asked", bound=GenerationRequest)
@@ -117,13 +119,12 @@ class Reply(Response, ABC, Generic[Asked]):
         params = self._jobs[position].params
         if params.prompt_logprobs is not None and not (output.prompt_logprobs or output.finished):
             return  # they open every choice, and only the first one computes them
-        events = []
-        for index in [each for each in self._unsent if each // params.n == position]:
-            chunk = await self._take([index])
-            if self.request.stream_options.continuous_usage_stats:
-                chunk["usage"] = self.usage()
-            events.append(sse.event(chunk))
-        await sse.write(send, b"".join(events))
+        own = [index for index in self._unsent if index // params.n == position]
+        chunks = [await self._take([index]) for index in own]
+        if self.request.stream_options.continuous_usage_stats:
+            usage = self.usage()  # after the waits, in which other prompts may have sent theirs
+            chunks = [chunk | {"usage": usage} for chunk in chunks]
+        await sse.write(send, b"".join(map(sse.event, chunks)))
 
     async def _take(self, indexes: list[int]) -> Json:
         """A body with whatever is unsent of these choices."""
@@ -133,7 +134,7 @@ class Reply(Response, ABC, Generic[Asked]):
             if index not in self._begun:
                 scored += len(self._latest[index // self.request.n].prompt_logprobs or ())
         if scored > MANY_SCORED:
-            return await in_thread(partial(self._write, deltas))
+            return await asyncio.wrap_future(_WRITER.submit(self._write, deltas))
         return self._write(deltas)
 
     def _write(self, deltas: dict[int, CompletionOutput]) -> Json:
