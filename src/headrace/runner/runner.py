@@ -90,7 +90,8 @@ class Runner:
             self.blocks = Blocks(platform, format_of(model, page_bytes))
 
         longest = model.max_length - 1
-        warm_up = WarmUp(self.launch, self._finisher, rows, min(tokens, rows * longest), longest)
+        sizes = rows, min(tokens, rows * longest), longest, model.module.vocab_size
+        warm_up = WarmUp(self.launch, self._finisher, *sizes)
         self.capacity = self._plan_memory(config, layout, limits, compiled, warm_up)
         self._planned = True
         self._warm_up(config, warm_up)
@@ -115,7 +116,7 @@ class Runner:
         def rehearse() -> None:
             allocate(1, *cache_format)
             held = self.encodings.rehearse()
-            warm_up.most_memory(worst_step(config, model, rows, tokens), model.module.vocab_size)
+            warm_up.most_memory(worst_step(config, model, rows, tokens))
             del held
             for slot in range(rows):
                 self._release(slot)

@@ -18,8 +18,9 @@ class WarmUp(NamedTuple):
     rows: int  # the most in a step
     tokens: int
     longest: int  # prompt
+    vocab_size: int
 
-    def step(self, counts: list[int], scored: bool = False) -> None:
+    def step(self, counts: list[int], scored: bool = False, masked: bool = False) -> None:
         """One step, with prompts of these lengths."""
         plan = StepPlan(list(range(len(counts))), counts, [0] * len(counts))
         for row, count in enumerate(counts):
@@ -28,21 +29,23 @@ class WarmUp(NamedTuple):
             plan.admissions.append(Admission(row, request, [], 0))
             if scored and count > 1:
                 plan.scorings.append(Scoring(row, 1, count - 1))
-        self.launch(plan)(None)()
+        self.launch(plan)(worst_masks(len(counts), self.vocab_size) if masked else None)()
 
-    def most_memory(self, worst: StepPlan, vocab_size: int) -> None:
+    def most_memory(self, worst: StepPlan) -> None:
         """That step and the finisher's own worst, with a grammar's mask for every draw."""
-        self.launch(worst)(worst_masks(self.rows, vocab_size))()
+        self.launch(worst)(worst_masks(self.rows, self.vocab_size))()
         for plan in self.finisher.trials(worst=True):
-            self.launch(plan)(worst_masks(sum(plan.counts), vocab_size))()
+            self.launch(plan)(worst_masks(sum(plan.counts), self.vocab_size))()
 
     def other_kernels(self) -> None:
         """The paths that `most_memory` leaves out; no request should wait for their kernels."""
         for count in TOKENS:
             if count <= self.tokens:
                 self.step([min(self.longest, left) for left in range(count, 0, -self.longest)])
-        if self.rows > 1:
-            self.step([1, 1])  # a lone token's strides may differ from a batch's
+        # A lone token's strides may differ from a batch's, and the worst step masks float32 alone.
+        for counts in ([1], [1, 1])[: self.rows]:
+            self.step(counts)
+            self.step(counts, masked=True)
         for count in ROWS:
             self.step([1] * min(count, self.rows, self.tokens))
         for plan in self.finisher.trials(worst=False):
