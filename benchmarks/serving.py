@@ -17,9 +17,13 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import aclosing, contextmanager, suppress
+from functools import partial
 from pathlib import Path
-from typing import Any
+from statistics import median
+from typing import Any, NamedTuple
 
+import numpy as np
+import numpy.typing as npt
 import uvloop
 import workloads
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -28,7 +32,7 @@ from headrace import LLM, SamplingParams
 from headrace.api.openai.client import Chunk, ServerError, connect
 
 CONTEXT, START_TIMEOUT = 16384, 300
-CLIENTS, PROMPT_TOKENS, ANSWER_TOKENS = 64, 512, 512
+CLIENTS, PROMPT_TOKENS, ANSWER_TOKENS, TURNS = 64, 512, 512, 3
 RECORD = {
     "type": "object",
     "properties": {
@@ -101,11 +105,24 @@ def offline(shape: Path, work: workloads.Workload) -> float:
         return time.perf_counter() - started
 
 
-async def streamed(url: str, work: workloads.Workload, **fields: Any) -> float:
-    """Seconds until every request of the workload, all sent at once, has streamed to its end."""
-    produced: list[int] = []
+class Run(NamedTuple):
+    seconds: float  # until the last answer ended
+    late: float  # and until the last began
+    gaps: npt.NDArray[np.float64]  # between one answer's events
 
-    def count(chunk: Chunk) -> None:
+    def __str__(self) -> str:
+        usual, p99, longest = 1000 * np.percentile(self.gaps, [50, 99, 100])
+        gaps = f"{usual:.2f} ms apart (p99 {p99:.1f}, longest {longest:.0f})"
+        return f"{self.seconds:.2f} s: all had begun by {self.late:.2f} s, with events {gaps}"
+
+
+async def streamed(url: str, work: workloads.Workload, **fields: Any) -> Run:
+    """Sends every request of the workload at once, and streams each to its end."""
+    produced: list[int] = []
+    arrivals: list[list[float]] = [[] for _ in work.prompts]
+
+    def count(times: list[float], chunk: Chunk) -> None:
+        times.append(time.perf_counter())
         if chunk.usage:
             produced.append(chunk.usage.completion_tokens)
 
@@ -115,11 +132,12 @@ async def streamed(url: str, work: workloads.Workload, **fields: Any) -> float:
         for prompt, length in zip(work.prompts, work.output_lengths, strict=True)
     ]
     async with aclosing(await connect(url)) as client:
-        started = time.perf_counter()
-        await asyncio.gather(*(client.stream("/completions", body, count) for body in bodies))
+        started, counters = time.perf_counter(), [partial(count, times) for times in arrivals]
+        await asyncio.gather(*map(partial(client.stream, "/completions"), bodies, counters))
         seconds = time.perf_counter() - started
     assert sorted(produced) == sorted(work.output_lengths)
-    return seconds
+    late = max(times[0] for times in arrivals) - started
+    return Run(seconds, late, np.concatenate([np.diff(times) for times in arrivals]))
 
 
 def uniform(seed: int, answer_tokens: int = ANSWER_TOKENS) -> workloads.Workload:
@@ -129,16 +147,17 @@ def uniform(seed: int, answer_tokens: int = ANSWER_TOKENS) -> workloads.Workload
 
 
 async def online(url: str, mixed: bool) -> list[float]:
-    """Seconds free, under the schema, and for the mixed workload if that is asked for."""
+    """Median seconds free and under the schema, and those of the mixed workload if it is asked."""
     free, shaped = {"ignore_eos": True}, {"structured_outputs": {"json": SCHEMA}}
     await streamed(url, uniform(0, 16), **free)
     await streamed(url, uniform(1, 16), **shaped)
     last = [await streamed(url, workloads.build("mixed"), **free)] if mixed else []
-    return [
-        await streamed(url, uniform(2), **free),
-        await streamed(url, uniform(3), **shaped),
-        *last,
-    ]
+    seconds = []
+    for seed, (name, fields) in enumerate([("free", free), ("schema", shaped)] * TURNS, 2):
+        run = await streamed(url, uniform(seed), **fields)
+        print(f"{name}: {run}", flush=True)
+        seconds.append(run.seconds)
+    return [median(seconds[::2]), median(seconds[1::2]), *(run.seconds for run in last)]
 
 
 def main() -> int:
