@@ -15,4 +15,4 @@ def call(ops, target):
     table, slots, _ = slot_table([(20, 1)])
     ops.write_drafts(table, int32([[0, 21, 1]]))
     ops.accept_drafts(table, *row_tensors(slots, [2])[:2], int32([1, 1]), int32([2, 2]))
-    ops.linear(x[:2], LinearWeight(x[:200], x[0]))
+    ops.linear(x[:2], LinearWeight(x[:200], x[0, :200]))
