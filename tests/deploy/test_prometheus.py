@@ -42,7 +42,8 @@ pytestmark = pytest.mark.skipif(
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory, toy_model):
-    drafts = json.dumps({"method": "ngram", "num_speculative_tokens": 2})
+    # Left to tune itself it may stop drafting, and the acceptance rate is then 0 / 0.
+    drafts = json.dumps({"method": "ngram", "num_speculative_tokens": 2, "self_tuning": False})
     folder = tmp_path_factory.mktemp("scraped")
     with serving(folder, *toy_model, "--speculative-config", drafts) as running:
         yield running
