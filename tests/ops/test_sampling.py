@@ -102,6 +102,23 @@ def test_penalties(target):
         torch.testing.assert_close(actual[row], expected - 0.25 * (counts > 0) + 0.5 * counts)
 
 
+@pytest.mark.parametrize("vocab", [3, 64, 1001])
+def test_each_row_is_penalized_by_its_own_settings(target, vocab):
+    rows = [(39, 1), (9, 1), (0, 1), (30, 1), (20, 1)]
+    table, slots, _ = slot_table(rows, target.device, vocab=vocab)
+    names = ["repetition_penalty", "presence_penalty", "frequency_penalty"]
+    settings = [{}] * 16
+    penalties = [(2, 0, 0), (1, 1, 0), (0.5, 0, 2), (1, 0, 0), (3, -1, 0.3)]
+    for slot, values in zip(slots, penalties, strict=True):
+        settings[slot] = dict(zip(names, values, strict=True))
+    logits = random_tensor(len(rows), vocab, device=target.device)
+    logits[:, 1] = -torch.inf
+    rest = sampling_table(settings, target.device), int32(slots, target.device), table, 45
+    torch.testing.assert_close(
+        target.ops.penalize(logits.clone(), *rest), Ops.penalize(logits, *rest)
+    )
+
+
 def test_scores(target):
     logits = torch.tensor([[0.1, 0.4, 0.2, 0.3]], device=target.device).log() + 5
     scores = target.ops.score(logits, int32([2], target.device), 2)

@@ -13,7 +13,7 @@ from headrace.ops.matmul import LinearWeight
 from headrace.platforms.cpu import attention, experts, matmul, sampling
 from headrace.platforms.cpu.native import attention as native_attention
 from headrace.platforms.cpu.native import experts as native_experts
-from headrace.platforms.cpu.native import lora, norm, quantized, rope, slots
+from headrace.platforms.cpu.native import lora, norm, penalties, quantized, rope, slots
 from headrace.platforms.cpu.native import matmul as native_matmul
 from headrace.platforms.cpu.native.build import BuildError
 from headrace.platforms.cpu.native.library import kernels
@@ -61,6 +61,7 @@ class NativeOps(TorchOps):
     attend = staticmethod(native_attention.attend)
     gather_batch = staticmethod(slots.gather_batch)
     advance = staticmethod(slots.advance)
+    penalize = staticmethod(penalties.penalize)
 
     def __init__(self, invariant: bool = False) -> None:
         self._invariant = invariant

@@ -67,6 +67,7 @@ class Library:
         self.attend = self._kernel("attend", "2P q 7P 10q 2d")
         self.gather_batch = self._kernel("gather_batch", "4P 2q 2P q 5P 2q")
         self.advance = self._kernel("advance", "4P 2q 2P q 2P")
+        self.penalize = self._kernel("penalize", "9P 4q")
 
     def _join_torch_threads(self) -> None:
         # A lookup in torch's extension also searches the libraries that it was linked with.
