@@ -16,7 +16,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import aclosing, contextmanager, suppress
 from itertools import count
@@ -33,7 +33,8 @@ from headrace.api.openai.client import connect
 Row = tuple[str, str, float, float]  # what, its unit, and its cost as usual and at ten times
 
 LIMIT, SCALE, LINES, SHORT = 1.5, 10, 1000, 128
-MODEL = TINY | {"num_hidden_layers": 1, "max_position_embeddings": 12 * PROMPT}
+CONTEXT = 12 * PROMPT
+MODEL = TINY | {"num_hidden_layers": 1, "max_position_embeddings": CONTEXT}
 POOL_BYTES, TOKEN_BYTES = 256 << 20, 512
 READ, WRITTEN = "vllm:prompt_tokens_total", "vllm:generation_tokens_total"
 NO_ATTENTION = """\
@@ -130,7 +131,8 @@ def memory(subject: Subject, clients: int, length: int) -> dict[str, float]:
 
     async def held() -> dict[str, float]:
         before, idle = subject.metrics(), resident()
-        work = asyncio.create_task(send(subject, asking(prompts(clients, length), PROMPT)))
+        bodies = asking(prompts(clients, length), CONTEXT - length)  # so that none ends early
+        work = asyncio.create_task(send(subject, bodies))
         now = Counter[str]()
         while now[WRITTEN] < clients * ANSWER // 4 or (now[READ] < clients * length):
             assert not work.done(), work.result()
@@ -161,9 +163,16 @@ def cache(model: list[str], root: Path) -> Iterator[Row]:
 
 
 def server(model: list[str], root: Path) -> Iterator[Row]:
+    """The best of three, since a case takes a few tenths of a second, counted in clock ticks."""
+    costs = defaultdict[str, list[tuple[float, float]]](list)
     with serving(model, root) as subject:
-        for (case, usual), (_, large) in zip(times(subject, 1), times(subject, SCALE), strict=True):
-            yield from ((f"{role}: {case}", "us", usual[role], large[role]) for role in usual)
+        for _ in range(3):
+            pairs = zip(times(subject, 1), times(subject, SCALE), strict=True)
+            for (case, usual), (_, large) in pairs:
+                for role in usual:
+                    costs[f"{role}: {case}"].append((usual[role], large[role]))
+    for name, runs in costs.items():
+        yield name, "us", min(run[0] for run in runs), min(run[1] for run in runs)
     with serving([*model, '--speculative-config={"method": "suffix"}'], root) as subject:
         # A greedy answer repeats itself, and then the drafter never has to search.
         usual, large = (answers(subject, PROMPT * scale, temperature=1) for scale in (1, SCALE))
