@@ -15,7 +15,10 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's F
 
 # It never looks at its channel, and has started a program of its own.
 DEAF = "import subprocess; subprocess.run(['sleep', '600'])"
-PARENT = "from headrace.engine.child import Child; child = Child('deaf'); input()"
+PARENTS = {
+    "channel": "from headrace.engine.child import Child; child = Child('deaf'); input()",
+    "command": "from headrace.engine.child import run_module; run_module('deaf')",
+}
 
 
 @pytest.fixture(autouse=True)
@@ -24,14 +27,20 @@ def deaf(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
 
 
-def test_a_frozen_child_and_its_own_go_with_a_killed_parent():
+@pytest.mark.parametrize("kind", PARENTS)
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL], ids=["ctrl-c", "killed"])
+def test_a_frozen_child_and_its_own_go_with_their_parent(kind, ending):
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    command = [sys.executable, "-c", PARENT]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, env=environment) as parent:
+    with subprocess.Popen(
+        [sys.executable, "-c", PARENTS[kind]],
+        stdin=subprocess.PIPE,
+        env=environment,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as parent:
         (child,) = wait_for(psutil.Process(parent.pid).children)
         (grandchild,) = wait_for(child.children)
         child.send_signal(signal.SIGSTOP)
-        parent.kill()
+        parent.send_signal(ending)
     assert wait_until_gone(child) and wait_until_gone(grandchild)
 
 

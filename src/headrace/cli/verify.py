@@ -3,8 +3,6 @@
 import math
 import random
 import statistics
-import subprocess
-import sys
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -16,6 +14,7 @@ import tyro
 
 from headrace.cli.flags import checked, parse
 from headrace.config.engine import EngineConfig
+from headrace.engine.child import run_module
 from headrace.errors import HeadraceError, StartupError
 from headrace.frontend.gate import Prompt
 from headrace.frontend.llm import LLM
@@ -120,9 +119,8 @@ def _generate(config: EngineConfig) -> list[RequestOutput]:
 def _ask(question: Question) -> Reply:
     """In a process of its own, since this one does not import torch."""
     with tempfile.TemporaryDirectory() as scratch:
-        answer = Path(scratch, "reply")
-        command = [sys.executable, "-P", "-m", "headrace.engine.reference", str(answer)]
-        if subprocess.run(command, input=msgspec.msgpack.encode(question), check=False).returncode:
+        answer, asked = Path(scratch, "reply"), msgspec.msgpack.encode(question)
+        if run_module("headrace.engine.reference", str(answer), stdin=asked):
             raise HeadraceError("transformers could not run the model, so nothing was compared.")
         return msgspec.msgpack.decode(answer.read_bytes(), type=Reply)
 

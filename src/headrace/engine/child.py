@@ -1,4 +1,4 @@
-"""A process that runs one of our modules, at the other end of a socket pair."""
+"""Processes that run one of our modules, and never outlive this one."""
 
 import os
 import signal
@@ -19,7 +19,7 @@ ENVIRONMENT = {"GOMP_SPINCOUNT": "10000"}
 class Child:
     """`close` ends the process and waits until it is gone, as does dropping this object.
 
-    Its arguments are the descriptor of its end of the pair, and then those in `shared`.
+    Its arguments are the descriptor of its end of a socket pair, and then those in `shared`.
     """
 
     def __init__(
@@ -29,20 +29,12 @@ class Child:
         stdin: IO[bytes] | None = None,
         default_environment: Mapping[str, str] | None = None,
     ) -> None:
-        paths = [path for path in sys.path if isinstance(path, str)]  # imports skip the others
-        environment = {**(default_environment or {}), **os.environ}
         self.connection, theirs = socket.socketpair()
-        lifeline = Lifeline()
         with theirs:
             descriptors = [theirs.fileno(), *shared]
-            self.process = subprocess.Popen(
-                [sys.executable, "-P", "-m", module, *map(str, descriptors)],
-                pass_fds=[*descriptors, lifeline.far_end.fileno()],
-                stdin=stdin or subprocess.DEVNULL,
-                env=environment | {"PYTHONPATH": os.pathsep.join(filter(None, paths))},
-                start_new_session=True,  # Ctrl-C is for the front end to handle
-            )
-        lifeline.tie(self.process.pid)
+            command = [module, *map(str, descriptors)]
+            source = stdin or subprocess.DEVNULL
+            self.process, lifeline = _start(command, source, descriptors, default_environment)
         self.close = weakref.finalize(
             self, _stop, self.process, self.connection, lifeline, os.getpid()
         )
@@ -52,11 +44,43 @@ class Child:
         return self.process.poll() is None
 
 
+def run_module(module: str, *arguments: str, stdin: bytes = b"") -> int:
+    """Waits for its exit status. It prints to this process's streams."""
+    process, lifeline = _start([module, *arguments], subprocess.PIPE)
+    with process:
+        try:
+            process.communicate(stdin)
+        finally:
+            process.kill()
+            lifeline.cut()
+    return process.returncode
+
+
 def describe_exit(who: str, status: int) -> str:
     if status >= 0:
         return f"{who} exited with status {status}. Its log says why."
     hint = " The system may have run out of memory." if -status == signal.SIGKILL else ""
     return f"{who} was ended by a signal ({signal.strsignal(-status)}).{hint}"
+
+
+def _start(
+    command: Sequence[str],
+    stdin: IO[bytes] | int,
+    descriptors: Sequence[int] = (),
+    default_environment: Mapping[str, str] | None = None,
+) -> tuple[subprocess.Popen[bytes], Lifeline]:
+    paths = [path for path in sys.path if isinstance(path, str)]  # imports skip the others
+    environment = {**(default_environment or {}), **os.environ}
+    lifeline = Lifeline()
+    process = subprocess.Popen(
+        [sys.executable, "-P", "-m", *command],
+        pass_fds=[*descriptors, lifeline.far_end.fileno()],
+        stdin=stdin,
+        env=environment | {"PYTHONPATH": os.pathsep.join(filter(None, paths))},
+        start_new_session=True,  # Ctrl-C is for the front end to handle
+    )
+    lifeline.tie(process.pid)
+    return process, lifeline
 
 
 def _stop(
