@@ -10,14 +10,14 @@ from msgspec import structs
 from headrace.config.engine import EngineConfig
 from headrace.engine.client import EngineClient
 from headrace.engine.fleet.totals import add
-from headrace.engine.fleet.vitals import CPU_STEP_SECONDS, DEVICE_STEP_SECONDS, Vitals
+from headrace.engine.vitals import CPU_STEP_SECONDS, DEVICE_STEP_SECONDS, LoadVitals, Vitals
 from headrace.protocol.messages import Load, Ready, Vocabulary
 
 logger = logging.getLogger(__name__)
 
 LONGEST_PAUSE_SECONDS = 30
 PROVEN_SECONDS = 60  # an engine that has been up this long is no failed restart
-LOADING_SECONDS = 3600
+LOADING_SECONDS = 3600  # for a restart, which has nothing to download
 
 
 class Replica:
@@ -49,7 +49,8 @@ class Replica:
         if self.index and config.log_level == "info":  # all would say much the same
             config = replace(config, log_level="warning")
         self._config, self._folder = config, folder
-        self._vitals = Vitals(self.engine.pid, LOADING_SECONDS, computes_here=False)
+        self._local = config.distributed_executor_backend != "ray"
+        self._vitals: Vitals = LoadVitals(self.engine.pid, LOADING_SECONDS, self._local)
         self.engine.load(config, folder, self.index)
 
     def learn(self, vocabulary: Vocabulary) -> None:
@@ -58,7 +59,7 @@ class Replica:
 
     def come_up(self, ready: Ready) -> None:
         usual = CPU_STEP_SECONDS if ready.on_cpu else DEVICE_STEP_SECONDS
-        here = ready.on_cpu and self._config.distributed_executor_backend != "ray"
+        here = ready.on_cpu and self._local
         self._vitals = Vitals(self.engine.pid, self._config.step_timeout or usual, here)
         self.ready, self._age = ready, 0
 

@@ -1,7 +1,7 @@
 """Tells an engine that has stalled from one that is slow.
 
-An engine reports at least once a second, unless it is in a step. Only one that has been silent for
-a while is looked at, from outside, together with the processes that it has started.
+An engine reports at least once a second, unless it is in a step or loading. Only one that has been
+silent for a while is looked at, from outside, together with the processes that it has started.
 """
 
 from contextlib import suppress
@@ -21,6 +21,13 @@ HELD_UP = psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP  # by a machine that i
 
 
 class Vitals:
+    _longest_sleep = ASLEEP_SECONDS
+    _ASLEEP = "The engine stopped computing in the middle of a step, and was ended."
+    _OVERDUE = (
+        "The engine made no progress in {:g} s, and was ended. "
+        "If its steps do take that long, raise step_timeout."
+    )
+
     def __init__(self, pid: int, limit: float, computes_here: bool) -> None:
         """`limit` bounds any silence. If it `computes_here`, its work shows as processor time."""
         self._pid, self._limit, self._computes_here = pid, limit, computes_here
@@ -34,10 +41,7 @@ class Vitals:
             return None
         self._silent += elapsed
         if self._silent > self._limit:
-            return (
-                f"The engine made no progress in {self._limit:g} s, and was ended. "
-                "If its steps do take that long, raise step_timeout."
-            )
+            return self._OVERDUE.format(self._limit)
         if self._silent < QUIET_SECONDS:
             return None
         states, used = _look_at(self._pid)
@@ -47,9 +51,15 @@ class Vitals:
         self._asleep = self._asleep + elapsed if self._computes_here and not busy else 0
         if self._frozen >= FROZEN_SECONDS:
             return "The engine was frozen by a signal or a debugger, and was ended."
-        if self._asleep >= ASLEEP_SECONDS:
-            return "The engine stopped computing in the middle of a step, and was ended."
-        return None
+        return self._ASLEEP if self._asleep >= self._longest_sleep else None
+
+
+class LoadVitals(Vitals):
+    """Before an engine is ready, it may well wait for a download or a device."""
+
+    _longest_sleep = 600
+    _ASLEEP = f"The engine did nothing for {_longest_sleep} s while it loaded, and was ended."
+    _OVERDUE = "The engine had not loaded after {:g} s, and was ended."
 
 
 def _look_at(pid: int) -> tuple[set[str], float]:

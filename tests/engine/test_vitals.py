@@ -1,13 +1,18 @@
 """Real processes that freeze, sleep or work, on a clock that the test turns."""
 
+import math
 import signal
 import subprocess
 import sys
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 
 import psutil
+import pytest
 
-from headrace.engine.fleet.vitals import Vitals
+from headrace import StartupError
+from headrace.engine.client import EngineClient
+from headrace.engine.vitals import LoadVitals, Vitals
+from tests.frontend.test_lifetime import wait_until_gone
 from tests.serving.fixtures import wait_for
 
 PARENT = "import subprocess; subprocess.run(['cat'])"
@@ -47,5 +52,26 @@ def test_waiting_is_a_stall_only_where_the_work_would_show():
 
 def test_a_long_step_that_computes_is_no_stall(monkeypatch):
     used = iter(range(1000))
-    monkeypatch.setattr("headrace.engine.fleet.vitals._look_at", lambda _: (set(), next(used)))
+    monkeypatch.setattr("headrace.engine.vitals._look_at", lambda _: (set(), next(used)))
     assert not verdict(Vitals(0, 3600, computes_here=True), 900)
+
+
+def test_a_load_may_wait_for_ten_minutes_and_work_for_as_long_as_its_limit(monkeypatch):
+    with family() as (process, _):
+        vitals = LoadVitals(process.pid, math.inf, computes_here=True)
+        assert not verdict(vitals, 590) and "did nothing for 600 s" in verdict(vitals, 20)
+    used = iter(range(4000))
+    monkeypatch.setattr("headrace.engine.vitals._look_at", lambda _: (set(), next(used)))
+    vitals = LoadVitals(0, 3600, computes_here=True)
+    assert not verdict(vitals, 3600) and "had not loaded after 3600 s" in verdict(vitals, 1)
+
+
+def test_a_first_load_that_is_frozen_fails(monkeypatch):
+    monkeypatch.setattr("headrace.engine.vitals.QUIET_SECONDS", 0)
+    monkeypatch.setattr("headrace.engine.vitals.FROZEN_SECONDS", 0.5)
+    with closing(EngineClient()) as engine:
+        process = psutil.Process(engine.pid)
+        process.send_signal(signal.SIGSTOP)
+        with pytest.raises(StartupError, match="frozen"):
+            engine.wait_until_ready()
+        assert wait_until_gone(process)
