@@ -5,7 +5,7 @@ import msgspec
 import pytest
 
 from headrace.api.openai.logprobs import chat_logprobs, completion_logprobs, prompt_logprobs
-from headrace.api.openai.reply import MANY_SCORED
+from headrace.api.threads import MANY_SCORED
 from headrace.frontend.outputs import Logprob
 from tests.serving.fixtures import NAME
 from tests.serving.scripted import CONTEXT

@@ -21,6 +21,7 @@ from grpc_tools import protoc
 
 from headrace import SamplingParams, __version__
 from headrace.api.grpc.schema import PROTO
+from headrace.api.threads import MANY_SCORED
 from headrace.errors import StartupError
 from headrace.serving.listener import reserve_for_grpc
 from tests.checkpoints import VOCAB, write_checkpoint, write_tokenizer
@@ -159,6 +160,14 @@ def test_a_prompt_can_be_cut_to_its_end(rpc):
     (response,) = rpc("Generate", token_ids={"ids": [5, 6, 7, 8, 9]}, sampling_params=params)
     assert response.usage.prompt_tokens == 3
     assert [position.token.token_id for position in response.prompt_logprobs] == [8, 9]
+
+
+def test_a_long_prompt_is_scored_once(rpc):
+    ids = [7 + at % 50 for at in range(MANY_SCORED + 1)]
+    params = {"max_tokens": 4, "n": 2, "ignore_eos": True, "prompt_logprobs": 2}
+    responses = list(rpc("Generate", token_ids={"ids": ids}, sampling_params=params))
+    assert [p.token.token_id for each in responses for p in each.prompt_logprobs] == ids[1:]
+    assert responses[-1].usage.completion_tokens == 8
 
 
 def test_the_proto_names_only_parameters_that_exist(generated):

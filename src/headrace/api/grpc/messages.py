@@ -1,6 +1,6 @@
 """The .proto's messages, to and from the front end's types.
 
-Their classes exist only at run time, so what is read is `Any` and what is written is a dict.
+Their classes exist only at run time, so what is read is `Any` and what is written starts as a dict.
 """
 
 from typing import Any
@@ -50,12 +50,16 @@ def read_embed(message: Any) -> tuple[list[str | list[int]], PoolingParams, Read
 class ResponseWriter:
     """Writes the responses of one Generate call."""
 
-    def __init__(self, job: Job) -> None:
-        self._params = job.params
+    def __init__(self, job: Job, message_class: Any) -> None:
+        self._params, self._message_class = job.params, message_class
         self._generated = 0
         self._prompt_scored = False
 
-    def write(self, output: RequestOutput) -> Fields:
+    def scored(self, output: RequestOutput) -> int:
+        """How many prompt tokens' logprobs its response will have."""
+        return 0 if self._prompt_scored else len(output.prompt_logprobs or ())
+
+    def write(self, output: RequestOutput) -> bytes:
         self._generated += sum(len(delta.token_ids) for delta in output.outputs)
         response: Fields = {
             "deltas": list(map(self._delta, output.outputs)),
@@ -71,7 +75,7 @@ class ResponseWriter:
                 _position(each, self._params.prompt_logprobs)
                 for each in filter(None, output.prompt_logprobs)
             )
-        return response
+        return self._message_class(**response).SerializeToString()
 
     def _delta(self, delta: CompletionOutput) -> Fields:
         stop = "stop_string" if isinstance(delta.stop_reason, str) else "stop_token_id"

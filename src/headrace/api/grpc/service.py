@@ -5,6 +5,7 @@ import time
 import uuid
 from collections.abc import Awaitable, Callable
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import grpc
@@ -27,7 +28,7 @@ from headrace.api.grpc.messages import Fields, ResponseWriter, read_chat, read_e
 from headrace.api.grpc.schema import inference_service
 from headrace.api.pooling import check_inputs
 from headrace.api.tenancy.visit import current_visit
-from headrace.api.threads import in_thread
+from headrace.api.threads import in_thread, written
 from headrace.errors import EngineError, RequestError
 from headrace.frontend.chat.prepare import chat_prompt
 from headrace.frontend.gate import Job
@@ -35,7 +36,7 @@ from headrace.frontend.outputs import RequestOutput
 from headrace.frontend.tokenizing import detokenize, tokenize
 
 Method = Callable[[Backend, Any, Any], Awaitable[Fields | None]]
-"""Takes the model, a request and the call's context. One that streams writes to the context."""
+"""Takes the model, a request and the call's context. One that streams writes bytes there."""
 
 ID_IN_USE = "request_id_in_use"
 STATUS_OF_CODE: dict[str | None, grpc.StatusCode] = {
@@ -53,6 +54,9 @@ class Inference:
     def __init__(self, models: Lender) -> None:
         self._models = models
         self._running: set[str] = set()
+        self._streamed = GetMessageClass(
+            inference_service().methods_by_name["Generate"].output_type
+        )
 
     def handler(self) -> grpc.GenericRpcHandler:
         methods: dict[str, Method] = {
@@ -105,7 +109,7 @@ class Inference:
             return response_class(**fields).SerializeToString()
 
         if declared.server_streaming:
-            return grpc.unary_stream_rpc_method_handler(call, response_serializer=serialize)
+            return grpc.unary_stream_rpc_method_handler(call)
         return grpc.unary_unary_rpc_method_handler(call, response_serializer=serialize)
 
     async def _generate(self, backend: Backend, request: Any, context: Any) -> None:
@@ -116,15 +120,17 @@ class Inference:
         may_compile = request.sampling_params.HasField("structured_outputs")
         job = await in_thread(lambda: self._check(backend, request), may_compile)
         (visit := current_visit()).expect(len(job.requests))
-        name, writer = _run_name(request.request_id or uuid.uuid4().hex), ResponseWriter(job)
+        name = _run_name(request.request_id or uuid.uuid4().hex)
+        writer = ResponseWriter(job, self._streamed)
         if name in self._running:
             message = f"A request with the request_id {request.request_id!r} is running."
             raise RequestError(message, "request_id", ID_IN_USE)
 
         async def deliver(position: int, output: RequestOutput) -> None:
+            response = await written(partial(writer.write, output), writer.scored(output))
             try:
                 async with asyncio.timeout(visit.limits.client_timeout):
-                    await context.write(writer.write(output))
+                    await context.write(response)
             except TimeoutError:
                 raise TimedOut("The client stopped reading its answer.") from None
             except (grpc.aio.InternalError, asyncio.InvalidStateError):

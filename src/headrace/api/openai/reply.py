@@ -1,6 +1,5 @@
 """Runs a checked request and sends its answer, as server-sent events or folded into one body."""
 
-import asyncio
 import time
 import uuid
 from abc import ABC, abstractmethod
@@ -18,13 +17,10 @@ from headrace.api.openai.logprobs import prompt_logprobs
 from headrace.api.openai.request import GenerationRequest
 from headrace.api.pings import pinging
 from headrace.api.tenancy.visit import current_visit
+from headrace.api.threads import written
 from headrace.errors import EngineError
 from headrace.frontend.gate import Job
 from headrace.frontend.outputs import CompletionOutput, RequestOutput, fold
-from headrace.threads import Threads
-
-MANY_SCORED = 1024  # prompt tokens, whose logprobs would hold up every other stream
-_WRITER = Threads(1, "write")  # more would only take the interpreter from the event loop
 
 Json = dict[str, Any]
 Asked = TypeVar("Asked", bound=GenerationRequest)
@@ -133,9 +129,7 @@ class Reply(Response, ABC, Generic[Asked]):
             deltas[index] = self._unsent.pop(index)
             if index not in self._begun:
                 scored += len(self._latest[index // self.request.n].prompt_logprobs or ())
-        if scored > MANY_SCORED:
-            return await asyncio.wrap_future(_WRITER.submit(self._write, deltas))
-        return self._write(deltas)
+        return await written(partial(self._write, deltas), scored)
 
     def _write(self, deltas: dict[int, CompletionOutput]) -> Json:
         body: Json = self._head | {"choices": []}
