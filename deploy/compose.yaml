@@ -13,10 +13,10 @@ services:
       - serve
       - ${MODEL:-HuggingFaceTB/SmolLM2-360M-Instruct}
       - --host=0.0.0.0
-      - --api-key=${HEADRACE_API_KEY:?choose a key for the server}
       - --log-format=json
       - --enable-log-requests
     environment:
+      - HEADRACE_API_KEY=${HEADRACE_API_KEY:?choose a key for the server}
       - HF_TOKEN
     ports:
       - 127.0.0.1:8000:8000

@@ -5,9 +5,14 @@ from importlib.util import find_spec
 import pytest
 import torch
 
+from headrace.config.keys import KEY_VARIABLES
+
 if not torch.cuda.is_available():
     # Triton reads this when a kernel is defined, so it must be set before any is imported.
     os.environ.setdefault("TRITON_INTERPRET", "1")
+
+for name in KEY_VARIABLES:  # a developer's own key would guard the tests' open servers
+    os.environ.pop(name, None)
 
 # A file runs on one worker. These take so long that a late start would leave the others idle.
 LONGEST = ("test_cross_compile.py", "test_compiled.py")

@@ -3,7 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from headrace.config.keys import TenantSettings, digest, read_tenants
+from headrace.config.keys import TenantSettings, digest, read_tenants, with_key_from_environment
+from headrace.config.server import ServerConfig
 from headrace.errors import StartupError
 
 FILE = "version: 1\ntenants:\n  - name: zoë\n    keys: [007, hush-hush]\n    weight: 2\n"
@@ -65,3 +66,17 @@ def test_a_fault_is_named_and_no_key_is_quoted(read, text, words):
 def test_a_legacy_encoding_is_named(read):
     with pytest.raises(StartupError, match="Save it as UTF-8"):
         read(FILE, "cp1252")
+
+
+def test_the_setting_wins_over_our_variable_and_that_over_vllms(monkeypatch):
+    def key(**settings):
+        return with_key_from_environment(ServerConfig(**settings)).api_key
+
+    assert key() is None
+    monkeypatch.setenv("VLLM_API_KEY", "theirs")
+    assert key() == "theirs"
+    monkeypatch.setenv("HEADRACE_API_KEY", "ours\n")
+    assert (key(), key(api_key="given")) == ("ours", "given")
+    monkeypatch.setenv("HEADRACE_API_KEY", "")
+    with pytest.raises(StartupError, match="HEADRACE_API_KEY is empty"):
+        key()

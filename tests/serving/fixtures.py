@@ -1,6 +1,7 @@
 """Real servers on loopback. A pytest plugin, so that every folder of tests shares the same ones."""
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -63,9 +64,10 @@ class Server:
 @contextmanager
 def serving(folder, *arguments, device="cpu"):
     log_path = folder / "server.log"
-    flags = ["--port", "0", "--api-key", KEY, "--served-model-name", NAME, "--device", device]
+    flags = ["--port", "0", "--served-model-name", NAME, "--device", device]
+    keyed = os.environ | {"HEADRACE_API_KEY": KEY}
     with log_path.open("w") as log:
-        process = subprocess.Popen([*HEADRACE, "serve", *flags, *arguments], stderr=log)
+        process = subprocess.Popen([*HEADRACE, "serve", *flags, *arguments], stderr=log, env=keyed)
     try:
         server = Server(process, log_path)
         with server.http, server.sdk:

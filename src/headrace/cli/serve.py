@@ -14,7 +14,7 @@ import tyro
 from headrace.cli.flags import Parsed, checked, parse_with_models
 from headrace.config.catalog import CATALOG_SETTINGS, ENTRY_KINDS, read_catalog
 from headrace.config.engine import EngineConfig
-from headrace.config.keys import read_tenants
+from headrace.config.keys import read_tenants, with_key_from_environment
 from headrace.config.server import ServerConfig
 from headrace.errors import StartupError
 from headrace.log import configure_logging
@@ -61,6 +61,7 @@ def _import_the_server() -> None:
 def run(arguments: Sequence[str]) -> None:
     flags, models = _parse(arguments)
     server, engine = checked(ServerConfig, flags.server), checked(EngineConfig, flags.engine)
+    server = with_key_from_environment(server)
     entries = read_catalog(server, engine, models) if models else None
     for name in CATALOG_SETTINGS:
         if not entries and getattr(server, name) != getattr(ServerConfig, name):

@@ -3,13 +3,19 @@
 import hashlib
 import os
 import re
+from dataclasses import replace
 from typing import Annotated
 
 from msgspec import Meta, Struct
 
+from headrace.config.server import ServerConfig
+from headrace.errors import StartupError
+
 VERSION = "1"
 HASHED = "sha256:"
 OPERATOR = "default"  # the tenant whose key is `api_key`
+# The second is read so that a server that has moved from vLLM does not come up unguarded.
+KEY_VARIABLES = "HEADRACE_API_KEY", "VLLM_API_KEY"
 
 Positive = Annotated[int, Meta(ge=1, le=2**53)]
 
@@ -33,6 +39,16 @@ class KeysFile(Struct, frozen=True):
 
 def digest(key: bytes) -> bytes:
     return hashlib.sha256(key).digest()
+
+
+def with_key_from_environment(server: ServerConfig) -> ServerConfig:
+    """Unlike a flag, a variable does not show in the list of processes. The setting wins."""
+    name = next(filter(os.environ.__contains__, KEY_VARIABLES), None)
+    if server.api_key or name is None:
+        return server
+    if not (key := os.environ[name].strip()):  # a secret made from a file ends in a line break
+        raise StartupError(f"{name} is empty. Give it a key, or unset it to serve with none.")
+    return replace(server, api_key=key)
 
 
 def read_tenants(keys_file: str | None, api_key: str | None) -> dict[bytes, TenantSettings]:

@@ -19,7 +19,7 @@ class ServerConfig:
     grpc_port: Annotated[int, Meta(ge=0, le=65535)] | None = None
     """Serve gRPC too, on this port. 0 takes a free one. It needs the grpc extra."""
     api_key: Text | None = field(default=None, repr=False)
-    """The key, as Bearer or x-api-key, for all routes but /health and /ready. Default: none."""
+    """The key for all routes but /health and /ready. Default: $HEADRACE_API_KEY, or none."""
     keys_file: Text | None = None
     """A YAML file of tenants, with their keys, models and quotas."""
     ssl_certfile: Text | None = None

@@ -168,7 +168,7 @@ DIFFERENCES = {
         Difference("disable-fastapi-docs", "There are no docs pages, only /openapi.json.", ON),
         Difference("enable-offline-docs", "There are no docs pages, only /openapi.json."),
         Difference("enable-tokenizer-info-endpoint", "/tokenizer_info is always served.", ON),
-        Difference("fail-on-environ-validation", "VLLM_ variables are not read."),
+        Difference("fail-on-environ-validation", "Only VLLM_API_KEY is read."),
     ],
     "Logs and metrics": [
         Difference("uvicorn-log-level", "Use --log-level.", ANY),

@@ -57,9 +57,6 @@ spec:
             {{- if .Values.service.grpcPort }}
             - --grpc-port={{ .Values.service.grpcPort }}
             {{- end }}
-            {{- if .Values.apiKeySecret }}
-            - --api-key=$(HEADRACE_API_KEY)
-            {{- end }}
             {{- range .Values.args }}
             - {{ quote . }}
             {{- end }}

@@ -7,6 +7,7 @@ from typing import Any
 from headrace.config.catalog import CATALOG_SETTINGS
 from headrace.config.checking import build_settings, refuse_unknown
 from headrace.config.engine import EngineConfig
+from headrace.config.keys import with_key_from_environment
 from headrace.config.server import ServerConfig
 from headrace.errors import StartupError
 
@@ -41,7 +42,7 @@ def build_app(args: Mapping[str, Any]) -> Any:
         raise StartupError(
             f"This needs Ray ({error}). In Headrace's folder, run: pip install '.[ray]'"
         ) from None
-    return bind(engine, server, scale.autoscaling_config)
+    return bind(engine, with_key_from_environment(server), scale.autoscaling_config)
 
 
 def _read(args: Mapping[str, Any]) -> list[Any]:
