@@ -9,6 +9,7 @@ from importlib.util import find_spec
 from headrace.errors import StartupError
 
 BACKLOG = 2048
+ACCEPTS_A_TURN = 32
 GRPC_EXTRA = ["grpc", "grpc_health", "grpc_reflection", "grpc_tools"]
 REMEDIES = {
     errno.EADDRINUSE: "the port is in use. Stop the program that has it, or give another {}",
@@ -29,6 +30,15 @@ def listen(host: str, port: int, flag: str = "--port") -> socket.socket:
             getattr(error, "errno", 0), "give an address of this machine as --host"
         )
         raise StartupError(f"Cannot listen on {host}:{port}: {remedy.format(flag)}.") from None
+
+
+def entrances(listener: socket.socket) -> list[socket.socket]:
+    """The listener under several descriptors, each of which the event loop is to serve.
+
+    uvloop accepts one connection from each in a turn. With hundreds of streams a turn takes tens of
+    milliseconds, so a burst of clients, and any probe behind it, would wait seconds at just one.
+    """
+    return [listener, *(listener.dup() for _ in range(ACCEPTS_A_TURN - 1))]
 
 
 def reserve_for_grpc(host: str, port: int | None) -> AbstractContextManager[socket.socket | None]:

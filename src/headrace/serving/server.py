@@ -18,7 +18,7 @@ from headrace.errors import EngineError
 from headrace.malloc import keep_little_spare, trim_heap
 from headrace.serving.connection import impatient
 from headrace.serving.discretion import withhold_messages
-from headrace.serving.listener import BACKLOG, address_of
+from headrace.serving.listener import BACKLOG, address_of, entrances
 from headrace.serving.tenants import Tenants
 from headrace.serving.tls import grpc_credentials, uvicorn_options
 
@@ -80,7 +80,7 @@ class Server(uvicorn.Server):
         keep_little_spare()
         gc.freeze()  # or each full collection would walk every module while the streams wait
         logger.info("Serving on %s", url)
-        self.run([listener])
+        self.run(entrances(listener))
         if self._failure:
             raise EngineError(self._failure)
 
