@@ -11,7 +11,6 @@ import yaml
 
 from headrace.cli.flags import parse
 from headrace.cli.serve import Flags
-from headrace.config.keys import KEY_VARIABLES
 from headrace.serving.auth import OPEN_PATHS
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
@@ -76,7 +75,7 @@ def test_the_charts_values_reach_the_pod():
     assert (flags.engine.model, flags.engine.max_model_len) == ("org/name", 4096)
     assert container["resources"] == {"limits": {"memory": "64Gi", "nvidia.com/gpu": 2}}
     secret = specs["ServiceMonitor"]["endpoints"][0]["authorization"]["credentials"]
-    assert {"name": KEY_VARIABLES[0], "valueFrom": {"secretKeyRef": secret}} in container["env"]
+    assert {"name": "HEADRACE_API_KEY", "valueFrom": {"secretKeyRef": secret}} in container["env"]
     assert flags.server.api_key is None
 
 
@@ -89,7 +88,7 @@ def test_compose_mounts_what_exists_and_opens_only_loopback(files):
     command = ["docker-compose", *(f"--file={name}" for name in files), "config", "--format=json"]
     services = json.loads(output(*command, **SECRETS))["services"]
     assert flags_of(services["headrace"]["command"]).server.api_key is None
-    assert services["headrace"]["environment"][KEY_VARIABLES[0]] == "sesame"
+    assert services["headrace"]["environment"]["HEADRACE_API_KEY"] == "sesame"
     build = services["headrace"]["build"]
     assert Path(build["context"], build["dockerfile"]).is_file()
     for service in services.values():

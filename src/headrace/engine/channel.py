@@ -36,9 +36,11 @@ class Channel(Generic[Incoming, Outgoing]):
     @property
     def writable(self) -> bool:
         """Whether a short message could be sent without waiting."""
-        poller = select.poll()
-        poller.register(self.connection, select.POLLOUT)
-        return bool(poller.poll(0))
+        return self._await(select.POLLOUT, 0)
+
+    def readable_within(self, milliseconds: float) -> bool:
+        """Whether `receive` need not wait: bytes have come, or the end has."""
+        return self._await(select.POLLIN, milliseconds)
 
     def send(self, message: Outgoing) -> None:
         self.write(frame(message))
@@ -50,9 +52,7 @@ class Channel(Generic[Incoming, Outgoing]):
             try:
                 unsent = unsent[self.connection.send(unsent) :]
             except BlockingIOError:
-                poller = select.poll()
-                poller.register(self.connection, select.POLLOUT)
-                poller.poll()
+                self._await(select.POLLOUT, None)
 
     def receive(self) -> list[Incoming]:
         """Wait for bytes, and return the messages they complete. Raises EOFError at the end."""
@@ -73,6 +73,11 @@ class Channel(Generic[Incoming, Outgoing]):
             messages.append(self._decoder.decode(self._buffer[HEADER.size : end]))
             del self._buffer[:end]
         return messages
+
+    def _await(self, event: int, milliseconds: float | None) -> bool:
+        poller = select.poll()
+        poller.register(self.connection, event)
+        return bool(poller.poll(milliseconds))
 
 
 def listen(channel: Channel[Incoming, Any], inbox: SimpleQueue[Incoming]) -> None:

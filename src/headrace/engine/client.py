@@ -2,7 +2,6 @@
 
 import logging
 import math
-import select
 import socket
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
@@ -11,7 +10,7 @@ from pathlib import Path
 from headrace.config.engine import EngineConfig
 from headrace.engine.channel import Channel, frame
 from headrace.engine.child import ENVIRONMENT, Child, describe_exit
-from headrace.engine.vitals import LoadVitals
+from headrace.engine.vitals import CHECK_SECONDS, LoadVitals
 from headrace.errors import EngineError, StartupError
 from headrace.protocol.messages import (
     Command,
@@ -25,7 +24,6 @@ from headrace.protocol.messages import (
 
 logger = logging.getLogger(__name__)
 
-LOOK_SECONDS = 0.25
 CLOSED = "The engine has been closed."
 INTERRUPTED = "The engine was interrupted in the middle of a message. Start a new one."
 
@@ -38,7 +36,7 @@ class EngineClient:
 
     _backlog: Future[None] | None = None  # the last command that was left to the writer
     _interrupted = False
-    _loads_here = True  # and not on a cluster, where its work would not show
+    local = True  # not on a cluster, where its work would not show as processor time
 
     def __init__(self) -> None:
         self._child = Child("headrace.engine", default_environment=ENVIRONMENT)
@@ -60,7 +58,7 @@ class EngineClient:
         return self._channel.connection.fileno()
 
     def load(self, config: EngineConfig, folder: Path, replica: int = 0) -> None:
-        self._loads_here = config.distributed_executor_backend != "ray"
+        self.local = config.distributed_executor_backend != "ray"
         self.send(Start(config, str(folder), replica))
 
     def learn(self, vocabulary: Vocabulary) -> None:
@@ -68,14 +66,13 @@ class EngineClient:
 
     def wait_until_ready(self) -> Ready:
         """For as long as it works, since it may have weights to download."""
-        vitals, poller = LoadVitals(self.pid, math.inf, self._loads_here), select.poll()
-        poller.register(self._channel.connection, select.POLLIN)
+        vitals = LoadVitals(self.pid, math.inf, self.local)
         reports: list[Report] = []
         try:
             while not reports:
-                if self.failure or poller.poll(1000 * LOOK_SECONDS):
+                if self.failure or self._channel.readable_within(1000 * CHECK_SECONDS):
                     reports = self.receive()
-                elif ailment := vitals.check(LOOK_SECONDS):
+                elif ailment := vitals.check(CHECK_SECONDS):
                     self.kill(ailment)
         except EngineError as error:
             raise StartupError(str(error)) from None

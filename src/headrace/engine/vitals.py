@@ -8,6 +8,7 @@ from contextlib import suppress
 
 import psutil
 
+CHECK_SECONDS = 0.25
 QUIET_SECONDS = 3  # of silence, before the first look
 FROZEN_SECONDS = 3
 ASLEEP_SECONDS = 10

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import contextmanager
 from typing import TypeVar
 
-from headrace.engine.fleet.fleet import CHECK_SECONDS
+from headrace.engine.vitals import CHECK_SECONDS
 from headrace.errors import EngineError, RequestError
 from headrace.frontend.dispatcher import Dispatcher
 from headrace.frontend.gate import Job

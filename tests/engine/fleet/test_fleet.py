@@ -12,8 +12,9 @@ from msgspec.structs import replace
 from headrace.config.engine import EngineConfig
 from headrace.engine.channel import frame
 from headrace.engine.fleet import fleet as fleet_module
-from headrace.engine.fleet.fleet import CHECK_SECONDS, KILLER, Fleet
+from headrace.engine.fleet.fleet import KILLER, Fleet
 from headrace.engine.fleet.totals import add
+from headrace.engine.vitals import CHECK_SECONDS
 from headrace.errors import EngineError, StartupError
 from headrace.protocol.cache import Capacity
 from headrace.protocol.lora import Adapter
@@ -34,7 +35,7 @@ def answer(request):
 class Engine:
     """Each `receive` is one step."""
 
-    pid, gone = os.getpid(), True
+    pid, gone, local = os.getpid(), True, True
 
     def __init__(self, world):
         self._world, self._descriptor = world, os.open(__file__, os.O_RDONLY)

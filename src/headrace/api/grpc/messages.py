@@ -5,7 +5,10 @@ Their classes exist only at run time, so what is read is `Any` and what is writt
 
 from typing import Any
 
+from google.protobuf.message_factory import GetMessageClass
+
 from headrace.api.faults import check_objects
+from headrace.api.grpc.schema import inference_service
 from headrace.errors import RequestError
 from headrace.frontend.chat.request import ChatRequest
 from headrace.frontend.gate import Job
@@ -50,8 +53,10 @@ def read_embed(message: Any) -> tuple[list[str | list[int]], PoolingParams, Read
 class ResponseWriter:
     """Writes the responses of one Generate call."""
 
-    def __init__(self, job: Job, message_class: Any) -> None:
-        self._params, self._message_class = job.params, message_class
+    def __init__(self, job: Job) -> None:
+        self._params = job.params
+        method = inference_service().methods_by_name["Generate"]
+        self._message_class = GetMessageClass(method.output_type)
         self._generated = 0
         self._prompt_scored = False
 
@@ -69,11 +74,11 @@ class ResponseWriter:
                 "completion_tokens": self._generated,
             },
         }
-        if output.prompt_logprobs and not self._prompt_scored:
+        if self.scored(output):
             self._prompt_scored = True
             response["prompt_logprobs"] = (
                 _position(each, self._params.prompt_logprobs)
-                for each in filter(None, output.prompt_logprobs)
+                for each in filter(None, output.prompt_logprobs or ())
             )
         return self._message_class(**response).SerializeToString()
 

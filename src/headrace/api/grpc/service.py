@@ -54,9 +54,6 @@ class Inference:
     def __init__(self, models: Lender) -> None:
         self._models = models
         self._running: set[str] = set()
-        self._streamed = GetMessageClass(
-            inference_service().methods_by_name["Generate"].output_type
-        )
 
     def handler(self) -> grpc.GenericRpcHandler:
         methods: dict[str, Method] = {
@@ -120,8 +117,7 @@ class Inference:
         may_compile = request.sampling_params.HasField("structured_outputs")
         job = await in_thread(lambda: self._check(backend, request), may_compile)
         (visit := current_visit()).expect(len(job.requests))
-        name = _run_name(request.request_id or uuid.uuid4().hex)
-        writer = ResponseWriter(job, self._streamed)
+        name, writer = _run_name(request.request_id or uuid.uuid4().hex), ResponseWriter(job)
         if name in self._running:
             message = f"A request with the request_id {request.request_id!r} is running."
             raise RequestError(message, "request_id", ID_IN_USE)

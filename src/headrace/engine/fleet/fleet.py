@@ -18,13 +18,13 @@ from headrace.engine.fleet.replica import Replica
 from headrace.engine.fleet.routing import router_for
 from headrace.engine.fleet.tickets import Barred, Ticket
 from headrace.engine.fleet.totals import add, together
+from headrace.engine.vitals import CHECK_SECONDS
 from headrace.errors import EngineError, StartupError
 from headrace.protocol.messages import Abort, Load, Progress, Ready, Submit, Vocabulary
 from headrace.protocol.request import Request, Update
 
 logger = logging.getLogger(__name__)
 
-CHECK_SECONDS = 0.25
 # Longer gaps between checks are this process's own: it was suspended, or had nothing to wait for.
 LONGEST_GAP_SECONDS = 1.0
 ALWAYS_ALLOWED = 8  # replicas, on however few cores

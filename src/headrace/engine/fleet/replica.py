@@ -49,9 +49,8 @@ class Replica:
         if self.index and config.log_level == "info":  # all would say much the same
             config = replace(config, log_level="warning")
         self._config, self._folder = config, folder
-        self._local = config.distributed_executor_backend != "ray"
-        self._vitals: Vitals = LoadVitals(self.engine.pid, LOADING_SECONDS, self._local)
         self.engine.load(config, folder, self.index)
+        self._vitals: Vitals = LoadVitals(self.engine.pid, LOADING_SECONDS, self.engine.local)
 
     def learn(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
@@ -59,7 +58,7 @@ class Replica:
 
     def come_up(self, ready: Ready) -> None:
         usual = CPU_STEP_SECONDS if ready.on_cpu else DEVICE_STEP_SECONDS
-        here = ready.on_cpu and self._local
+        here = ready.on_cpu and self.engine.local
         self._vitals = Vitals(self.engine.pid, self._config.step_timeout or usual, here)
         self.ready, self._age = ready, 0
 

@@ -5,7 +5,6 @@ It reads a `Vocabulary` from stdin, and ends when the engine does.
 
 import mmap
 import os
-import select
 import socket
 import sys
 import threading
@@ -51,10 +50,9 @@ def serve(channel: Channel[Order, Notice], matchers: Matchers, masks: Mask) -> N
         announcer.submit(send, Compiled(ids, str(error) if error else None))
 
     send(Listening())
-    order, orders = None, select.poll()
-    orders.register(channel.connection, select.POLLIN)
+    order = None
     while True:
-        if isinstance(order, Forget) and not orders.poll(REST_MILLISECONDS):
+        if isinstance(order, Forget) and not channel.readable_within(REST_MILLISECONDS):
             trim_heap()
         for order in channel.receive():
             match order:

@@ -2,7 +2,6 @@
 
 import mmap
 import os
-import select
 import tempfile
 from contextlib import suppress
 
@@ -29,8 +28,6 @@ class GrammarProcess:
             self.masks[FREE] = 0xFF
             self.child = Child("headrace.engine.grammar", [shared.fileno()], source)
         self._channel = Channel[Notice, Order](self.child.connection, Notice)
-        self._poller = select.poll()
-        self._poller.register(self.child.connection, select.POLLIN)
 
     def send(self, order: Order) -> None:
         with suppress(ConnectionError):  # `receive` will say that it died
@@ -38,7 +35,7 @@ class GrammarProcess:
 
     def receive(self, milliseconds: int) -> list[Notice]:
         """What arrives in that time, if anything. Raises EOFError if the process has died."""
-        return self._channel.receive() if self._poller.poll(milliseconds) else []
+        return self._channel.receive() if self._channel.readable_within(milliseconds) else []
 
 
 def _memory_file() -> int:
