@@ -1,3 +1,4 @@
+import math
 import socket
 import threading
 
@@ -21,6 +22,21 @@ def test_messages_arrive_whole_however_the_bytes_are_cut(piece):
                 theirs.sendall(data[start : start + piece])
                 received += channel.receive()
         assert received == messages
+        with pytest.raises(EOFError):
+            channel.receive()
+
+
+def test_watching_ends_with_its_time_a_message_or_the_other_side():
+    ours, theirs = socket.socketpair()
+    with ours:
+        channel = Channel(ours, Command)
+        with theirs:
+            channel.watch(1)
+            assert not channel.readable_within(0)
+            threading.Timer(0.01, Channel(theirs, Command).send, [Abort([7])]).start()
+            channel.watch(math.inf)
+            assert channel.readable_within(0) and channel.receive() == [Abort([7])]
+        channel.watch(math.inf)
         with pytest.raises(EOFError):
             channel.receive()
 

@@ -5,11 +5,13 @@ from collections import defaultdict
 from concurrent.futures import Future
 
 import numpy as np
+import psutil
 import pytest
 from msgspec.structs import replace
 
 from headrace import SamplingParams, StructuredOutputsParams
 from headrace.config.engine import EngineConfig
+from headrace.engine.grammar.constraints import WATCH_MS
 from headrace.engine.grammar.matchers import Matchers
 from headrace.frontend.gate import Gate
 from headrace.frontend.tokenizer import Tokenizer
@@ -18,6 +20,7 @@ from headrace.protocol.messages import Ready, Vocabulary
 from headrace.protocol.request import Allowance, Constraint
 from tests.checkpoints import VOCAB, random_prompts, write_checkpoint, write_tokenizer
 from tests.matching import start_engine
+from tests.serving.fixtures import wait_for
 
 END = 2
 LONG = r"([a-c][0-9]-){14}"
@@ -151,6 +154,18 @@ def test_the_death_of_the_grammar_process_costs_only_the_constrained(bench):
     results = bench.run(victim, bench.request(None, ignore_eos=True), meanwhile=kill)
     assert [last.finish for _, last in results] == ["error", "length"]
     assert bench.text(bench.request("again")) == "again"
+
+
+def test_a_grammar_process_that_stays_awake_between_steps_sleeps_when_they_stop(bench, monkeypatch):
+    expected, constraints = bench.text(bench.request(LONG)), bench.engine._constraints
+    monkeypatch.setattr(constraints, "_watch_ms", WATCH_MS)
+    process = psutil.Process(constraints._process.child.process.pid)
+
+    def pause(update):
+        wait_for(lambda: process.status() == psutil.STATUS_SLEEPING)
+
+    assert bench.text(bench.request(LONG)) == expected
+    assert bench.run(bench.request(LONG), meanwhile=pause)[0][1].finish == "stop"
 
 
 def test_a_request_may_be_aborted_at_any_stage(bench):

@@ -9,6 +9,7 @@ import os
 import select
 import socket
 import struct
+import time
 from contextlib import suppress
 from queue import SimpleQueue
 from typing import Any, Generic, TypeVar
@@ -41,6 +42,12 @@ class Channel(Generic[Incoming, Outgoing]):
     def readable_within(self, milliseconds: float) -> bool:
         """Whether `receive` need not wait: bytes have come, or the end has."""
         return self._await(select.POLLIN, milliseconds)
+
+    def watch(self, milliseconds: float) -> None:
+        """Wait that long at most to be readable, and keep the core meanwhile."""
+        end = time.monotonic() + milliseconds / 1000
+        while time.monotonic() < end and not self.readable_within(0):
+            pass
 
     def send(self, message: Outgoing) -> None:
         self.write(frame(message))

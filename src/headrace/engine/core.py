@@ -72,6 +72,7 @@ class Engine:
             self.service = connect(config, folder, site, self.scheduler, wake)
 
         overlap = loaded.runs_ahead if config.async_scheduling is None else config.async_scheduling
+        self._runs_ahead = loaded.runs_ahead
         self._depth = self._stages + overlap
         self._in_flight: deque[PendingStep] = deque()
         self._constraints: Constraints | None = None
@@ -94,7 +95,8 @@ class Engine:
     def learn(self, vocabulary: Vocabulary) -> None:
         """Make constrained requests possible. It costs nothing until the first one comes."""
         vocabulary = replace(vocabulary, size=max(vocabulary.size, self.vocab_size))
-        self._constraints = Constraints(self.scheduler, vocabulary, self.capacity.max_num_seqs)
+        rows = self.capacity.max_num_seqs
+        self._constraints = Constraints(self.scheduler, vocabulary, rows, self._runs_ahead)
 
     def add(self, request: Request) -> None:
         if request.constraint:

@@ -52,7 +52,9 @@ def serve(channel: Channel[Order, Notice], matchers: Matchers, masks: Mask) -> N
     send(Listening())
     order = None
     while True:
-        if isinstance(order, Forget) and not channel.readable_within(REST_MILLISECONDS):
+        if isinstance(order, Fill):
+            channel.watch(order.watch_ms)
+        elif isinstance(order, Forget) and not channel.readable_within(REST_MILLISECONDS):
             trim_heap()
         for order in channel.receive():
             match order:

@@ -10,7 +10,7 @@ import numpy as np
 
 from headrace.engine.channel import Channel
 from headrace.engine.child import Child
-from headrace.protocol.grammar import FREE, Notice, Order, mask_bytes
+from headrace.protocol.grammar import FREE, Fill, Notice, Order, mask_bytes
 from headrace.protocol.messages import Vocabulary
 
 
@@ -32,6 +32,10 @@ class GrammarProcess:
     def send(self, order: Order) -> None:
         with suppress(ConnectionError):  # `receive` will say that it died
             self._channel.send(order)
+
+    def fill(self, order: Fill) -> None:
+        self.send(order)
+        self._channel.watch(order.watch_ms)
 
     def receive(self, milliseconds: int) -> list[Notice]:
         """What arrives in that time, if anything. Raises EOFError if the process has died."""
