@@ -1,6 +1,7 @@
 import math
 import socket
 import threading
+import time
 
 import msgspec
 import pytest
@@ -31,7 +32,7 @@ def test_watching_ends_with_its_time_a_message_or_the_other_side():
     with ours:
         channel = Channel(ours, Command)
         with theirs:
-            channel.watch(1)
+            channel.watch(time.monotonic() + 0.001)
             assert not channel.readable_within(0)
             threading.Timer(0.01, Channel(theirs, Command).send, [Abort([7])]).start()
             channel.watch(math.inf)

@@ -1,5 +1,6 @@
 """Grammars in the step loop, with one step in flight and with two."""
 
+import itertools
 import re
 from collections import defaultdict
 from concurrent.futures import Future
@@ -11,7 +12,6 @@ from msgspec.structs import replace
 
 from headrace import SamplingParams, StructuredOutputsParams
 from headrace.config.engine import EngineConfig
-from headrace.engine.grammar.constraints import WATCH_MS
 from headrace.engine.grammar.matchers import Matchers
 from headrace.frontend.gate import Gate
 from headrace.frontend.tokenizer import Tokenizer
@@ -158,11 +158,12 @@ def test_the_death_of_the_grammar_process_costs_only_the_constrained(bench):
 
 def test_a_grammar_process_that_stays_awake_between_steps_sleeps_when_they_stop(bench, monkeypatch):
     expected, constraints = bench.text(bench.request(LONG)), bench.engine._constraints
-    monkeypatch.setattr(constraints, "_watch_ms", WATCH_MS)
-    process = psutil.Process(constraints._process.child.process.pid)
+    monkeypatch.setattr(constraints, "_watch", 0.05)
+    process, steps = psutil.Process(constraints._process.child.process.pid), itertools.count()
 
     def pause(update):
-        wait_for(lambda: process.status() == psutil.STATUS_SLEEPING)
+        if next(steps) % 10 == 9:
+            wait_for(lambda: process.status() == psutil.STATUS_SLEEPING)
 
     assert bench.text(bench.request(LONG)) == expected
     assert bench.run(bench.request(LONG), meanwhile=pause)[0][1].finish == "stop"

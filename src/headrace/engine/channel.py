@@ -43,10 +43,9 @@ class Channel(Generic[Incoming, Outgoing]):
         """Whether `receive` need not wait: bytes have come, or the end has."""
         return self._await(select.POLLIN, milliseconds)
 
-    def watch(self, milliseconds: float) -> None:
-        """Wait that long at most to be readable, and keep the core meanwhile."""
-        end = time.monotonic() + milliseconds / 1000
-        while time.monotonic() < end and not self.readable_within(0):
+    def watch(self, until: float) -> None:
+        """Wait to be readable, or for that monotonic time, and keep the core meanwhile."""
+        while time.monotonic() < until and not self.readable_within(0):
             pass
 
     def send(self, message: Outgoing) -> None:

@@ -18,6 +18,7 @@ from headrace.engine.loading import load_runner
 from headrace.engine.transfer.connectors import connect
 from headrace.engine.transfer.service import Service
 from headrace.engine.transfer.site import Site
+from headrace.platforms.cpu.cores import allowed_cores
 from headrace.protocol.messages import Failed, Load, Vocabulary
 from headrace.protocol.request import Request, Update
 from headrace.runner.finisher import PendingStep
@@ -29,6 +30,8 @@ if TYPE_CHECKING:
     from headrace.engine.ranks.executor import Executor
 
 logger = logging.getLogger(__name__)
+
+AMPLE_CORES = 8  # for each device
 
 
 class Engine:
@@ -72,10 +75,11 @@ class Engine:
             self.service = connect(config, folder, site, self.scheduler, wake)
 
         overlap = loaded.runs_ahead if config.async_scheduling is None else config.async_scheduling
-        self._runs_ahead = loaded.runs_ahead
         self._depth = self._stages + overlap
         self._in_flight: deque[PendingStep] = deque()
         self._constraints: Constraints | None = None
+        devices = config.data_parallel_size * config.tensor_parallel_size * self._stages
+        self._may_spin = loaded.runs_ahead and allowed_cores() >= AMPLE_CORES * devices
         elapsed = time.perf_counter() - started
         logger.info("Loaded %s in %.1f s (%s)", config.model, elapsed, loaded.description)
 
@@ -96,7 +100,7 @@ class Engine:
         """Make constrained requests possible. It costs nothing until the first one comes."""
         vocabulary = replace(vocabulary, size=max(vocabulary.size, self.vocab_size))
         rows = self.capacity.max_num_seqs
-        self._constraints = Constraints(self.scheduler, vocabulary, rows, self._runs_ahead)
+        self._constraints = Constraints(self.scheduler, vocabulary, rows, self._may_spin)
 
     def add(self, request: Request) -> None:
         if request.constraint:

@@ -32,7 +32,7 @@ class Fill(Struct, tag=True):
 
     tokens: dict[int, list[int]]
     drafts: dict[int, list[int]] = {}  # for none or all of them; their masks follow the others
-    watch_ms: float = 0  # for how long each side awaits the other's next message without sleeping
+    watch: float = 0  # seconds for which each side may await the other without sleeping
 
 
 class Forget(Struct, tag=True):

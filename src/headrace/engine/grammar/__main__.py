@@ -8,6 +8,7 @@ import os
 import socket
 import sys
 import threading
+import time
 from collections import defaultdict
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
@@ -50,11 +51,10 @@ def serve(channel: Channel[Order, Notice], matchers: Matchers, masks: Mask) -> N
         announcer.submit(send, Compiled(ids, str(error) if error else None))
 
     send(Listening())
-    order = None
+    order, answered, awake_until = None, 0.0, 0.0
     while True:
-        if isinstance(order, Fill):
-            channel.watch(order.watch_ms)
-        elif isinstance(order, Forget) and not channel.readable_within(REST_MILLISECONDS):
+        channel.watch(awake_until)
+        if isinstance(order, Forget) and not channel.readable_within(REST_MILLISECONDS):
             trim_heap()
         for order in channel.receive():
             match order:
@@ -64,10 +64,13 @@ def serve(channel: Channel[Order, Notice], matchers: Matchers, masks: Mask) -> N
                         waiting[matchers.open(request_id, constraint)].append(request_id)
                     for start, ids in waiting.items():
                         start.add_done_callback(partial(announce, ids))
-                case Fill(tokens, drafts):
+                case Fill(tokens, drafts, watch):
+                    short = time.monotonic() - answered < watch  # or watching would be in vain
                     filled = matchers.fill(tokens, masks)
                     matchers.fill_drafts(drafts, filled, masks)
                     send(filled)
+                    answered = time.monotonic()
+                    awake_until = answered + watch * short
                 case Forget(ids):
                     for request_id in ids:
                         matchers.forget(request_id)

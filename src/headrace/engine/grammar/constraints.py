@@ -6,7 +6,6 @@ from itertools import accumulate
 import numpy as np
 
 from headrace.engine.grammar.process import GrammarProcess
-from headrace.platforms.cpu.cores import allowed_cores
 from headrace.protocol.grammar import FREE, Compile, Compiled, Fill, Filled, Forget, Listening
 from headrace.protocol.messages import Vocabulary
 from headrace.protocol.request import Constraint, Request, Update
@@ -19,17 +18,15 @@ IDLE_WAIT_MS = 5  # with nothing to run; a new request waits at most this long t
 PATIENCE_MS = 30_000  # for one step's masks, after which the process is taken to have hung
 # A GPU's step can be as short as its masks. A core that sleeps between them is slow to wake, and
 # slow to work once it has. So where cores are to spare, neither process sleeps in a short step.
-WATCH_MS, SPARE_CORES = 5, 8
+WATCH_SECONDS = 0.005
 
 
 class Constraints:
     """Matchers follow confirmed tokens, by request, so chunks and preemption do not touch them."""
 
-    def __init__(
-        self, scheduler: Scheduler, vocabulary: Vocabulary, rows: int, runs_ahead: bool
-    ) -> None:
+    def __init__(self, scheduler: Scheduler, vocabulary: Vocabulary, rows: int, spin: bool) -> None:
         self._scheduler, self._vocabulary = scheduler, vocabulary
-        self._watch_ms = WATCH_MS if runs_ahead and allowed_cores() >= SPARE_CORES else 0
+        self._watch = WATCH_SECONDS * spin
         self._rows = max(rows, MOST_VERIFIED)  # masks that are never written take no memory
         self._process: GrammarProcess | None = None
         self._listening = False  # until then, sending could block
@@ -84,7 +81,7 @@ class Constraints:
         if not rows or not (process := self._process):
             return None
         ahead = {id_: drafts.get(row, []) for id_, row in rows.items()} if drafts else {}
-        process.fill(Fill({id_: self._unread[id_] for id_ in rows}, ahead, self._watch_ms))
+        process.fill(Fill({id_: self._unread[id_] for id_ in rows}, ahead, self._watch))
         self._unread |= {request_id: [] for request_id in rows}
         deadline = time.monotonic() + PATIENCE_MS / 1000
         while not (filled := self._receive(PATIENCE_MS)):

@@ -3,6 +3,7 @@
 import mmap
 import os
 import tempfile
+import time
 from contextlib import suppress
 
 import msgspec
@@ -35,7 +36,7 @@ class GrammarProcess:
 
     def fill(self, order: Fill) -> None:
         self.send(order)
-        self._channel.watch(order.watch_ms)
+        self._channel.watch(time.monotonic() + order.watch)
 
     def receive(self, milliseconds: int) -> list[Notice]:
         """What arrives in that time, if anything. Raises EOFError if the process has died."""
