@@ -62,6 +62,81 @@ def test_the_memory_plan_of_an_unknown_device(find, monkeypatch, through):
     assert rehearsals
 
 
+class Blocks:
+    """An allocator that serves a tensor from one of its free blocks, or else takes a new one."""
+
+    def __init__(self):
+        self.live, self.free, self.peak, self.others = 2 * GIB, [], 0, 0
+
+    def tensor(self, size, **kind):
+        if size > max(self.free, default=0):
+            if size > self.mem_get_info()[0]:
+                raise torch.OutOfMemoryError
+            self.free = [*self.free, size]
+        self.peak = max(self.peak, self.memory_reserved())
+
+    def memory_reserved(self):
+        return self.live + sum(self.free)
+
+    def max_memory_reserved(self):
+        return self.peak
+
+    def reset_peak_memory_stats(self):
+        self.peak = 0
+
+    def empty_cache(self):
+        self.free = []
+
+    def mem_get_info(self):
+        return 16 * GIB - DRIVER_MEMORY - self.others - self.memory_reserved(), 16 * GIB
+
+    def is_bf16_supported(self):
+        return True
+
+
+@pytest.fixture
+def planned(find, monkeypatch):
+    """A platform with 8 GiB, whose worst step takes 1 and whose cache has the rest."""
+    find("xpu")
+    blocks = Blocks()
+    patch(monkeypatch, torch, get_device_module=lambda device: blocks)
+    found = platform(gpu_memory_utilization=0.5, kernels="reference")
+    patch(monkeypatch, torch, empty=blocks.tensor)
+    blocks.live += found.cache_memory(lambda: blocks.tensor(GIB), 0)
+    return found, blocks
+
+
+def test_ever_larger_steps_take_no_more_memory(planned):
+    found, blocks = planned
+    found.settle_memory()
+    for tenths in range(1, 11):
+        blocks.tensor(GIB * tenths // 10)
+        assert blocks.memory_reserved() == blocks.live + GIB <= 8 * GIB - DRIVER_MEMORY
+
+
+def test_an_idle_device_returns_to_the_memory_that_it_began_with(planned):
+    found, blocks = planned
+    found.settle_memory()
+    began = blocks.memory_reserved()
+    blocks.free = few = [*blocks.free, 4 << 20]
+    found.settle_memory()
+    assert blocks.free is few
+    blocks.tensor(GIB + 1)
+    blocks.live += GIB // 4
+    found.settle_memory()
+    assert blocks.memory_reserved() == began
+
+
+@pytest.mark.parametrize("left", [GIB // 2, 0])
+@pytest.mark.parametrize("taker", ["live", "others"])
+def test_settling_takes_only_what_the_allowance_and_the_device_have_left(planned, taker, left):
+    found, blocks = planned
+    limit = {"live": 8 * GIB, "others": 16 * GIB - blocks.live}[taker] - DRIVER_MEMORY
+    setattr(blocks, taker, limit - left)
+    found.settle_memory()
+    assert sum(blocks.free) == left
+
+
 @pytest.mark.parametrize(("driven", "kernels"), [("xpu", "TritonOps"), ("cuda", "Ops")])
 def test_triton_is_used_where_it_drives_the_device(find, monkeypatch, driven, kernels):
     runtime = pytest.importorskip("triton.runtime")

@@ -18,6 +18,7 @@ from headrace.engine.loading import load_runner
 from headrace.engine.transfer.connectors import connect
 from headrace.engine.transfer.service import Service
 from headrace.engine.transfer.site import Site
+from headrace.malloc import trim_heap
 from headrace.platforms.cpu.cores import allowed_cores
 from headrace.protocol.messages import Failed, Load, Vocabulary
 from headrace.protocol.request import Request, Update
@@ -113,6 +114,12 @@ class Engine:
         self.scheduler.abort(request_id)
         if self._constraints:
             self._constraints.forget(request_id)
+
+    def rest(self) -> None:
+        """Give back what the last requests left free."""
+        trim_heap()
+        if isinstance(self._runner, Runner):
+            self._runner.rest()
 
     @torch.inference_mode()
     def step(self) -> list[Update]:

@@ -54,6 +54,7 @@ def load_runner(
             f"The model does not fit ({platform.description}). Lower max_num_batched_tokens, "
             f"max_num_seqs or max_model_len, use a smaller model, or {platform.memory_remedy}."
         ) from None
+    runner.rest()
     model = runner.model
     adaptable = tuple(model.lora.adaptable) if model.lora else ()
     ready = Ready(runner.capacity, model.module.vocab_size, model.module.takes_images, adaptable)

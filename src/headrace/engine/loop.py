@@ -8,7 +8,6 @@ from queue import Empty, SimpleQueue
 from headrace.engine.channel import Channel
 from headrace.engine.core import Engine
 from headrace.errors import EngineError
-from headrace.malloc import trim_heap
 from headrace.protocol.messages import (
     Abort,
     Command,
@@ -48,7 +47,7 @@ def run(
                 command = inbox.get(timeout=BEAT_SECONDS)
             except Empty:
                 if worked:
-                    trim_heap()
+                    engine.rest()
                 worked = False
                 break
             if refused := _obey(engine, command):

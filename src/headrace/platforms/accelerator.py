@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from contextlib import suppress
 from importlib.util import find_spec
 from typing import Any
 
@@ -18,6 +19,7 @@ logger = logging.getLogger(__name__)
 GIB = 1 << 30
 DRIVER_MEMORY = GIB  # the most that we take the driver and its libraries to hold on our behalf
 GRAPH_MEMORY = GIB // 4  # the graphs themselves; their activations are counted apart
+SMALL_BLOCKS = GIB // 32  # which the allocator keeps apart, and every step would ask for again
 LARGE_DEVICE = 60 * GIB
 
 
@@ -47,7 +49,7 @@ class AcceleratorPlatform(Platform):
         self._allowance = int(total * config.gpu_memory_utilization)
         if (most := config.memory_for_each_rank) and most < self._allowance:
             self._allowance, self.memory_remedy = most, "raise max_memory_bytes"
-        self._working_memory = 0
+        self._working_memory = self._step_memory = self._settled = 0
         if not self._has_bfloat16():
             self.dtypes = (torch.float32, torch.float16)
         self.ops = Ops() if config.kernels == "reference" else self._kernels(config)
@@ -69,11 +71,26 @@ class AcceleratorPlatform(Platform):
         allocator.reset_peak_memory_stats()
         rehearse()
         allocator.empty_cache()
-        peak = allocator.max_memory_reserved() - allocator.memory_reserved()
+        self._step_memory = allocator.max_memory_reserved() - allocator.memory_reserved()
         # Graphs keep activations of their own. Without graphs, the same margin is for the
         # references, whose temporaries grow with the context.
-        self._working_memory = 2 * peak + GRAPH_MEMORY
+        self._working_memory = 2 * self._step_memory + GRAPH_MEMORY
         return self.free_memory()
+
+    def settle_memory(self) -> None:
+        """Leave the allocator one free block, which every step's tensors are then cut from.
+
+        It never joins blocks that it took one by one, nor frees any while the device has room. So a
+        step with more logits than any before would add blocks of its own, beyond our allowance.
+        """
+        reserved = self._allocator.memory_reserved
+        if not self._step_memory or (self._settled and reserved() <= self._settled + SMALL_BLOCKS):
+            return
+        room = self.free_memory() + self._working_memory  # which gives the free blocks back
+        self._settled = self._settled or reserved() + self._step_memory
+        if (size := min(self._settled - reserved(), room)) > 0:
+            with suppress(torch.OutOfMemoryError):  # another program has just taken it
+                torch.empty(size, dtype=torch.uint8, device=self.device)
 
     def _find_device(self) -> torch.device:
         found = torch.accelerator.current_accelerator(check_available=True)

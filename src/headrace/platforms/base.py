@@ -70,6 +70,9 @@ class Platform(ABC):
         `rehearse` runs the most demanding step. A request of full length needs `one_request`.
         """
 
+    def settle_memory(self) -> None:  # noqa: B027
+        """Called once the engine has started, and whenever it has been idle for a moment."""
+
     def upload(self, array: npt.NDArray[Any], into: Tensor | None = None) -> Tensor:
         """Send an array to the device without waiting. The caller must not change it afterwards."""
         source = torch.from_numpy(array)

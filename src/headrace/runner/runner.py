@@ -154,6 +154,9 @@ class Runner:
             return partial(self._sample_and_save, sample, plan.saves)
         return sample
 
+    def rest(self) -> None:
+        self._platform.settle_memory()
+
     def drafts(self) -> dict[int, list[int]]:
         """By row, the drafts of the constrained rows in the verifying step just launched."""
         return self._finisher.drafts()

@@ -56,6 +56,17 @@ def test_the_hardest_requests_stay_within_the_allowance_and_closing_frees_it():
 
 
 @pytest.mark.gpu
+def test_ever_larger_batches_take_no_more_memory():
+    params = SamplingParams(max_tokens=4, repetition_penalty=1.1, ignore_eos=True)
+    with LLM(SHAPE, gpu_memory_utilization=share(8 * GIB), max_model_len=512, **DUMMY) as llm:
+        llm.generate([[5]], params, use_tqdm=False)
+        before = free_memory()
+        for rows in range(64, 513, 64):
+            llm.generate([[5]] * rows, params, use_tqdm=False)
+        assert before - free_memory() < GIB // 16
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize(
     ("allowance", "message"),
     [(GIB, "The weights need 1.19GB"), (5 * GIB, "needs 4.70GB of KV cache")],
