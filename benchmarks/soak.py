@@ -61,7 +61,7 @@ class Soak:
 
     async def _watch(self, whole: asyncio.Task[Any]) -> None:
         for second in count(1):
-            await asyncio.sleep(1)
+            await asyncio.gather(asyncio.sleep(1), asyncio.to_thread(self._record.watch_device))
             if not second % PROGRESS_SECONDS:
                 print(self._record.progress, flush=True)
             if self._subject.process.poll() is not None:
@@ -144,6 +144,7 @@ def soak(args: argparse.Namespace, extra: list[str], root: Path) -> int:
     # The stores of responses and of answers to draft from are small, so that they fill early.
     flags = [*write_model(root / "model", config), f"--max-model-len={context}"]
     flags += ["--responses-store-bytes=200000", *["--grpc-port=0"] * grpc]
+    flags.append(f"--gpu-memory-utilization={args.gpu_memory_utilization}")
     if not args.shape:
         flags += ["--device=cpu", f"--kv-cache-memory-bytes={TINY_POOL_BYTES}"]
     if adapters:
@@ -159,7 +160,7 @@ def soak(args: argparse.Namespace, extra: list[str], root: Path) -> int:
         pool = subject.await_number(r"KV cache: .*?(\d+) tokens")
         answer = 128 if args.shape else 24
         traffic = Traffic(config["vocab_size"], context, pool, answer, adapters, grpc)
-        record, whole = Record(subject, wanted), False
+        record, whole = Record(subject, wanted, args.gpu_memory_utilization), False
         try:
             with suppress(asyncio.CancelledError):
                 uvloop.run(Soak(record, traffic, args).run())
@@ -177,6 +178,7 @@ def main() -> int:
     parser.formatter_class = argparse.RawDescriptionHelpFormatter
     parser.add_argument("--shape", help="a dense model under shapes/. Default: a tiny one")
     parser.add_argument("--max-model-len", type=int, help="Default: the model's whole context")
+    parser.add_argument("--gpu-memory-utilization", type=float, default=0.92)
     parser.add_argument("--requests", type=int, default=10_000, help="apart from the bursts")
     parser.add_argument("--seconds", type=float, help="of traffic, in place of --requests")
     parser.add_argument("--clients", type=int, default=64)

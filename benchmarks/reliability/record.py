@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from statistics import median
 
 import psutil
-from reliability.subject import Subject, device_mebibytes, resident_bytes
+from reliability.subject import Subject, device_size, resident_bytes
 from reliability.traffic import Call
 
 SETTLE_SECONDS = 20
@@ -22,6 +22,7 @@ HELD = (
     "vllm:num_requests_waiting",
     "headrace:replica_requests",
 )
+PEAK = "device MiB under load"
 TROUBLE = re.compile(r"^.*(?:Traceback|ERROR|out of memory|MemoryError).*$", re.MULTILINE)
 
 
@@ -29,6 +30,7 @@ TROUBLE = re.compile(r"^.*(?:Traceback|ERROR|out of memory|MemoryError).*$", re.
 class Record:
     subject: Subject
     wanted: list[str]  # counters that must move, or the run did not test what it claims to
+    device_share: float  # the server's gpu_memory_utilization
     started: float = field(default_factory=time.monotonic)
     endings: Counter[str] = field(default_factory=Counter)
     answered: Counter[str] = field(default_factory=Counter)  # by kind
@@ -37,6 +39,7 @@ class Record:
     counters: Counter[str] = field(default_factory=Counter)
     levels: defaultdict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
     rounds: int = 0
+    device_peak: int = 0  # in this round
 
     @property
     def progress(self) -> str:
@@ -56,8 +59,13 @@ class Record:
         if len(self.faults) <= 20:
             print(f"WRONG {what}\n  {call.body!r:.600}", flush=True)
 
+    def watch_device(self) -> None:
+        """An idle engine gives memory back, so readings at rest alone could hide a rise."""
+        self.device_peak = max(self.subject.device_mebibytes(), self.device_peak)
+
     def rest(self) -> None:
         """With no client left, the server must come to hold nothing. Then it is measured."""
+        self.watch_device()
         deadline = time.monotonic() + SETTLE_SECONDS
         while True:
             time.sleep(QUIET_SECONDS)
@@ -68,13 +76,12 @@ class Record:
         self.rounds += 1
         self.leaks += [f"round {self.rounds}: {held}"] * bool(held)
         levels: dict[str, float] = defaultdict(float)
-        processes = [*self.subject.processes()]
-        for role, process in processes:
+        for role, process in self.subject.processes():
             with suppress(psutil.Error):
                 levels[f"{role} MiB"] += resident_bytes(process) / 2**20
                 levels[f"{role} descriptors"] += process.num_fds()
-        if device := device_mebibytes({process.pid for _, process in processes}):
-            levels["device MiB"] = device
+        if device := self.subject.device_mebibytes():
+            levels["device MiB"], levels[PEAK], self.device_peak = device, self.device_peak, 0
         for name, level in levels.items():
             self.levels[name].append(level)
         shown = ", ".join(f"{name} {level:.0f}" for name, level in levels.items())
@@ -94,6 +101,11 @@ class Record:
             ("enough rounds to judge memory", self.rounds >= LEAST_ROUNDS, f"{self.rounds}"),
             *(_flat(name, levels) for name, levels in self.levels.items()),
         ]
+        if peaks := self.levels.get(PEAK):
+            most, share = max(peaks), self.device_share * device_size()
+            checks.append(
+                ("within the device's share", most <= share, f"{most} of {share:.0f} MiB")
+            )
         for name, holds, detail in checks:
             print(f"{'ok  ' if holds else 'FAIL'} {name}: {detail:.600}")
         if first := TROUBLE.search(log := self.subject.log):

@@ -7,7 +7,7 @@ import sys
 import time
 import urllib.request
 from collections import Counter
-from collections.abc import Container, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -87,6 +87,17 @@ class Subject:
                 if modules := re.findall(r"headrace(?:\.\w+)*\.(\w+)", " ".join(child.cmdline())):
                     yield modules[-1], child
 
+    def device_mebibytes(self) -> int:
+        """What its processes hold of NVIDIA GPUs.
+
+        In a container the driver may know them by other ids. Every program then counts: run alone.
+        """
+        rows = _ask_driver("--query-compute-apps=pid,used_memory")
+        if not rows or self.process.poll() is not None:
+            return 0
+        pids = {process.pid for _, process in self.processes()}
+        return sum(used for pid, used in rows if pid in pids) or sum(used for _, used in rows)
+
 
 @contextmanager
 def served(arguments: list[str], log: Path) -> Iterator[Subject]:
@@ -110,14 +121,14 @@ def resident_bytes(process: psutil.Process) -> int:
     return process.memory_info().rss
 
 
-def device_mebibytes(pids: Container[int]) -> int | None:
-    """What those processes hold of NVIDIA GPUs.
+def device_size() -> int:
+    """The first NVIDIA GPU's MiB."""
+    return _ask_driver("--query-gpu=memory.total")[0][0]
 
-    In a container the driver may know them by other ids. Every program then counts, so run alone.
-    """
-    query = ["nvidia-smi", "--query-compute-apps=pid,used_memory", "--format=csv,noheader,nounits"]
+
+def _ask_driver(query: str) -> list[list[int]]:
+    command = ["nvidia-smi", query, "--format=csv,noheader,nounits"]
     with suppress(OSError, ValueError, subprocess.SubprocessError):
-        lines = subprocess.check_output(query, text=True, timeout=20).splitlines()
-        rows = [[int(cell) for cell in line.split(",")] for line in lines]
-        return sum(used for pid, used in rows if pid in pids) or sum(used for _, used in rows)
-    return None
+        lines = subprocess.check_output(command, text=True, timeout=20).splitlines()
+        return [[int(cell) for cell in line.split(",")] for line in lines]
+    return []
