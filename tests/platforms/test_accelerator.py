@@ -135,6 +135,10 @@ def test_settling_takes_only_what_the_allowance_and_the_device_have_left(planned
     setattr(blocks, taker, limit - left)
     found.settle_memory()
     assert sum(blocks.free) == left
+    if left:  # and a step that went beyond that is undone
+        blocks.free = [*blocks.free, GIB // 4]
+        found.settle_memory()
+        assert sum(blocks.free) == left
 
 
 @pytest.mark.parametrize(("driven", "kernels"), [("xpu", "TritonOps"), ("cuda", "Ops")])

@@ -34,7 +34,6 @@ def run(
     reported, due, worked = Load(), 0.0, False
     while True:
         updates = step()
-        worked |= bool(updates)
         load, now = engine.load, time.monotonic()
         # A front end with no requests may read nothing for hours, while peers keep this one busy.
         if updates or ((load != reported or now >= due) and channel.writable):
@@ -50,6 +49,7 @@ def run(
                     engine.rest()
                 worked = False
                 break
+            worked = True  # a peer's work, too, begins with a command that wakes the engine
             if refused := _obey(engine, command):
                 channel.send(Progress(refused, reported))
 

@@ -87,7 +87,7 @@ class AcceleratorPlatform(Platform):
         if not self._step_memory or (self._settled and reserved() <= self._settled + SMALL_BLOCKS):
             return
         room = self.free_memory() + self._working_memory  # which gives the free blocks back
-        self._settled = self._settled or reserved() + self._step_memory
+        self._settled = self._settled or reserved() + min(self._step_memory, max(room, 0))
         if (size := min(self._settled - reserved(), room)) > 0:
             with suppress(torch.OutOfMemoryError):  # another program has just taken it
                 torch.empty(size, dtype=torch.uint8, device=self.device)

@@ -1,5 +1,6 @@
 """Runs step plans on one device."""
 
+import logging
 from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
@@ -36,6 +37,8 @@ from headrace.runner.warm_up import WarmUp
 
 if TYPE_CHECKING:
     from headrace.runner.compiled import Compiled
+
+logger = logging.getLogger(__name__)
 
 WARM_UP_PAGES = 5  # any number that a compiler would not take for a special case
 
@@ -155,7 +158,10 @@ class Runner:
         return sample
 
     def rest(self) -> None:
-        self._platform.settle_memory()
+        try:
+            self._platform.settle_memory()
+        except Exception:  # a fault of the device itself comes again in the next step
+            logger.exception("The device's memory could not be tidied")
 
     def drafts(self) -> dict[int, list[int]]:
         """By row, the drafts of the constrained rows in the verifying step just launched."""
