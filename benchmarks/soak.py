@@ -144,8 +144,11 @@ def soak(args: argparse.Namespace, extra: list[str], root: Path) -> int:
     # The stores of responses and of answers to draft from are small, so that they fill early.
     flags = [*write_model(root / "model", config), f"--max-model-len={context}"]
     flags += ["--responses-store-bytes=200000", *["--grpc-port=0"] * grpc]
-    flags.append(f"--gpu-memory-utilization={args.gpu_memory_utilization}")
-    if not args.shape:
+    if args.shape:
+        share = args.gpu_memory_utilization
+        flags.append(f"--gpu-memory-utilization={share}")
+    else:
+        share = None
         flags += ["--device=cpu", f"--kv-cache-memory-bytes={TINY_POOL_BYTES}"]
     if adapters:
         flags += write_adapters(root / "adapters", config)
@@ -160,7 +163,7 @@ def soak(args: argparse.Namespace, extra: list[str], root: Path) -> int:
         pool = subject.await_number(r"KV cache: .*?(\d+) tokens")
         answer = 128 if args.shape else 24
         traffic = Traffic(config["vocab_size"], context, pool, answer, adapters, grpc)
-        record, whole = Record(subject, wanted, args.gpu_memory_utilization), False
+        record, whole = Record(subject, wanted, share), False
         try:
             with suppress(asyncio.CancelledError):
                 uvloop.run(Soak(record, traffic, args).run())
@@ -176,7 +179,7 @@ def soak(args: argparse.Namespace, extra: list[str], root: Path) -> int:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.formatter_class = argparse.RawDescriptionHelpFormatter
-    parser.add_argument("--shape", help="a dense model under shapes/. Default: a tiny one")
+    parser.add_argument("--shape", help="a dense model under shapes/, run on an NVIDIA GPU")
     parser.add_argument("--max-model-len", type=int, help="Default: the model's whole context")
     parser.add_argument("--gpu-memory-utilization", type=float, default=0.92)
     parser.add_argument("--requests", type=int, default=10_000, help="apart from the bursts")

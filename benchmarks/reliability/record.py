@@ -15,14 +15,14 @@ SETTLE_SECONDS = 20
 QUIET_SECONDS = 1.2  # by when the server and its engine have given their free memory back
 LEAST_ROUNDS = 6
 # The last third of the rounds may stand this far above the middle third. The first warms up.
-SLACK_SHARE, SLACK_MEBIBYTES, SLACK_DESCRIPTORS, SLACK_DEVICE_MEBIBYTES = 0.02, 2, 2, 64
+SLACK_SHARE, SLACK_MEBIBYTES, SLACK_DESCRIPTORS = 0.02, 2, 2
+SLACK_DEVICE_MEBIBYTES = 64  # between its lowest and highest readings of the whole run
 HELD = (
     "vllm:kv_cache_usage_perc",
     "vllm:num_requests_running",
     "vllm:num_requests_waiting",
     "headrace:replica_requests",
 )
-PEAK = "device MiB under load"
 TROUBLE = re.compile(r"^.*(?:Traceback|ERROR|out of memory|MemoryError).*$", re.MULTILINE)
 
 
@@ -30,7 +30,7 @@ TROUBLE = re.compile(r"^.*(?:Traceback|ERROR|out of memory|MemoryError).*$", re.
 class Record:
     subject: Subject
     wanted: list[str]  # counters that must move, or the run did not test what it claims to
-    device_share: float  # the server's gpu_memory_utilization
+    device_share: float | None  # the server's gpu_memory_utilization, or None on the CPU
     started: float = field(default_factory=time.monotonic)
     endings: Counter[str] = field(default_factory=Counter)
     answered: Counter[str] = field(default_factory=Counter)  # by kind
@@ -39,7 +39,7 @@ class Record:
     counters: Counter[str] = field(default_factory=Counter)
     levels: defaultdict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
     rounds: int = 0
-    device_peak: int = 0  # in this round
+    device_levels: list[int] = field(default_factory=list)  # MiB, under load and at rest
 
     @property
     def progress(self) -> str:
@@ -61,11 +61,11 @@ class Record:
 
     def watch_device(self) -> None:
         """An idle engine gives memory back, so readings at rest alone could hide a rise."""
-        self.device_peak = max(self.subject.device_mebibytes(), self.device_peak)
+        if self.device_share:
+            self.device_levels.append(self.subject.device_mebibytes())
 
     def rest(self) -> None:
         """With no client left, the server must come to hold nothing. Then it is measured."""
-        self.watch_device()
         deadline = time.monotonic() + SETTLE_SECONDS
         while True:
             time.sleep(QUIET_SECONDS)
@@ -80,8 +80,6 @@ class Record:
             with suppress(psutil.Error):
                 levels[f"{role} MiB"] += resident_bytes(process) / 2**20
                 levels[f"{role} descriptors"] += process.num_fds()
-        if device := self.subject.device_mebibytes():
-            levels["device MiB"], levels[PEAK], self.device_peak = device, self.device_peak, 0
         for name, level in levels.items():
             self.levels[name].append(level)
         shown = ", ".join(f"{name} {level:.0f}" for name, level in levels.items())
@@ -100,12 +98,8 @@ class Record:
             *((name, self.counters[name], f"{self.counters[name]:.0f}") for name in self.wanted),
             ("enough rounds to judge memory", self.rounds >= LEAST_ROUNDS, f"{self.rounds}"),
             *(_flat(name, levels) for name, levels in self.levels.items()),
+            *(_steady(self.device_levels, self.device_share) if self.device_share else ()),
         ]
-        if peaks := self.levels.get(PEAK):
-            most, share = max(peaks), self.device_share * device_size()
-            checks.append(
-                ("within the device's share", most <= share, f"{most} of {share:.0f} MiB")
-            )
         for name, holds, detail in checks:
             print(f"{'ok  ' if holds else 'FAIL'} {name}: {detail:.600}")
         if first := TROUBLE.search(log := self.subject.log):
@@ -121,6 +115,15 @@ def _flat(name: str, levels: list[float]) -> tuple[str, bool, str]:
     slack = max(SLACK_MEBIBYTES, SLACK_SHARE * middle)
     if name.endswith("descriptors"):
         slack = SLACK_DESCRIPTORS
-    elif name.startswith("device"):
-        slack = SLACK_DEVICE_MEBIBYTES
     return f"flat {name}", last - middle <= slack, " ".join(f"{level:.0f}" for level in levels)
+
+
+def _steady(levels: list[int], share: float) -> list[tuple[str, bool, str]]:
+    least, most, size = min(levels, default=0), max(levels, default=0), device_size()
+    if not (least and size):
+        return [("the device's memory was read", False, "nvidia-smi did not always give it")]
+    spread = f"{least} to {most} in {len(levels)} readings"
+    return [
+        ("flat device MiB", most - least <= SLACK_DEVICE_MEBIBYTES, spread),
+        ("within the device's share", most <= share * size, f"{most} of {share * size:.0f} MiB"),
+    ]

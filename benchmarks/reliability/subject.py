@@ -122,13 +122,13 @@ def resident_bytes(process: psutil.Process) -> int:
 
 
 def device_size() -> int:
-    """The first NVIDIA GPU's MiB."""
-    return _ask_driver("--query-gpu=memory.total")[0][0]
+    """The first NVIDIA GPU's MiB, or 0."""
+    return next((size for (size,) in _ask_driver("--query-gpu=memory.total")), 0)
 
 
 def _ask_driver(query: str) -> list[list[int]]:
     command = ["nvidia-smi", query, "--format=csv,noheader,nounits"]
-    with suppress(OSError, ValueError, subprocess.SubprocessError):
-        lines = subprocess.check_output(command, text=True, timeout=20).splitlines()
-        return [[int(cell) for cell in line.split(",")] for line in lines]
+    with suppress(OSError, subprocess.SubprocessError):
+        text = subprocess.check_output(command, text=True, timeout=20)
+        return [[*map(int, line.split(","))] for line in re.findall(r"(?m)^\d+(?:, \d+)*$", text)]
     return []
