@@ -63,12 +63,20 @@ class Bench:
         return token
 
 
-@pytest.fixture(scope="module", params=[("byte-level", True), ("byte-fallback", False)], ids=str)
+SETUPS = [
+    ("byte-level", True, "cpu"),
+    ("byte-fallback", False, "cpu"),
+    pytest.param(("byte-level", True, "gpu"), marks=pytest.mark.gpu),
+]
+
+
+@pytest.fixture(scope="module", params=SETUPS, ids=str)
 def bench(request, tmp_path_factory):
-    kind, overlap = request.param
+    kind, overlap, device = request.param
     folder = write_tokenizer(write_checkpoint(tmp_path_factory.mktemp("model")), kind)
     tight = {"kv_cache_memory_bytes": 10 * 16 * 1024, "max_num_batched_tokens": 16}  # ten pages
-    return Bench(folder, async_scheduling=overlap, dtype="float32", **tight)
+    there = {"device": device} | ({"kernels": "portable"} if device == "gpu" else {})
+    return Bench(folder, async_scheduling=overlap, dtype="float32", **tight, **there)
 
 
 def test_chunks_preemption_and_neighbours_change_no_answer(bench):
@@ -145,15 +153,17 @@ def test_a_matcher_that_fails_fails_alone(bench):
 
 
 def test_the_death_of_the_grammar_process_costs_only_the_constrained(bench):
-    victim = bench.request(LONG)
+    victim, masks = bench.request(LONG), []
 
     def kill(update):
         if update.id == victim.id and (process := bench.engine._constraints._process):
+            masks.append(process.masks)
             process.child.process.kill()
 
     results = bench.run(victim, bench.request(None, ignore_eos=True), meanwhile=kill)
     assert [last.finish for _, last in results] == ["error", "length"]
     assert bench.text(bench.request("again")) == "again"
+    assert bench.engine._constraints._process.masks is masks[0]  # which a device may be reading
 
 
 def test_a_grammar_process_that_stays_awake_between_steps_sleeps_when_they_stop(bench, monkeypatch):

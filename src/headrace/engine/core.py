@@ -101,7 +101,8 @@ class Engine:
         """Make constrained requests possible. It costs nothing until the first one comes."""
         vocabulary = replace(vocabulary, size=max(vocabulary.size, self.vocab_size))
         rows = self.capacity.max_num_seqs
-        self._constraints = Constraints(self.scheduler, vocabulary, rows, self._may_spin)
+        pin = self._runner.pin if isinstance(self._runner, Runner) else None
+        self._constraints = Constraints(self.scheduler, vocabulary, rows, self._may_spin, pin)
 
     def add(self, request: Request) -> None:
         if request.constraint:

@@ -78,6 +78,9 @@ class Platform(ABC):
         source = torch.from_numpy(array)
         return source.to(self.device) if into is None else into.copy_(source)
 
+    def pin(self, array: npt.NDArray[Any]) -> None:  # noqa: B027
+        """Steps will upload leading parts of this array, which changes only once they are done."""
+
     def staging(self, size: int, dtype: torch.dtype) -> Tensor:
         """An empty vector on the host, from which copies do not wait. Any thread may ask."""
         return torch.empty(size, dtype=dtype)

@@ -7,6 +7,8 @@ from functools import partial
 from itertools import product
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+import numpy.typing as npt
 from msgspec import structs
 
 from headrace.config.engine import EngineConfig
@@ -162,6 +164,10 @@ class Runner:
             self._platform.settle_memory()
         except Exception:  # a fault of the device itself comes again in the next step
             logger.exception("The device's memory could not be tidied")
+
+    def pin(self, masks: npt.NDArray[np.uint8]) -> None:
+        """Let the device read the steps' grammar masks where they are written."""
+        self._platform.pin(masks)
 
     def drafts(self) -> dict[int, list[int]]:
         """By row, the drafts of the constrained rows in the verifying step just launched."""

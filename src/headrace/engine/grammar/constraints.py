@@ -1,11 +1,14 @@
 """The constrained requests of one engine: held until compiled, then given a mask each step."""
 
 import time
+from collections.abc import Callable
+from functools import cached_property
 from itertools import accumulate
 
 import numpy as np
 
-from headrace.engine.grammar.process import GrammarProcess
+from headrace.engine.grammar.backend import Mask
+from headrace.engine.grammar.process import GrammarProcess, SharedMasks
 from headrace.protocol.grammar import FREE, Compile, Compiled, Fill, Filled, Forget, Listening
 from headrace.protocol.messages import Vocabulary
 from headrace.protocol.request import Constraint, Request, Update
@@ -24,10 +27,17 @@ WATCH_SECONDS = 0.005
 class Constraints:
     """Matchers follow confirmed tokens, by request, so chunks and preemption do not touch them."""
 
-    def __init__(self, scheduler: Scheduler, vocabulary: Vocabulary, rows: int, spin: bool) -> None:
-        self._scheduler, self._vocabulary = scheduler, vocabulary
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        vocabulary: Vocabulary,
+        rows: int,
+        spin: bool,
+        pin: Callable[[Mask], None] | None,
+    ) -> None:
+        self._scheduler, self._vocabulary, self._pin = scheduler, vocabulary, pin
         self._watch = WATCH_SECONDS * spin
-        self._rows = max(rows, MOST_VERIFIED)  # masks that are never written take no memory
+        self._rows = max(rows, MOST_VERIFIED)
         self._process: GrammarProcess | None = None
         self._listening = False  # until then, sending could block
         self.compiling: dict[int, Request] = {}
@@ -55,7 +65,7 @@ class Constraints:
         if not self.compiling:
             return
         try:
-            self._process = self._process or GrammarProcess(self._vocabulary, self._rows)
+            self._process = self._process or GrammarProcess(self._vocabulary, self._shared)
         except OSError as error:
             self._fail_all(f"its process could not start ({error})")
             return
@@ -107,6 +117,13 @@ class Constraints:
     def take_failures(self) -> list[Update]:
         failures, self._failures = self._failures, []
         return failures
+
+    @cached_property
+    def _shared(self) -> SharedMasks:
+        shared = SharedMasks(self._vocabulary.size, self._rows)
+        if self._pin:
+            self._pin(shared.rows)
+        return shared
 
     def _receive(self, milliseconds: int) -> Filled | None:
         assert self._process

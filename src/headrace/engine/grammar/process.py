@@ -4,6 +4,7 @@ import mmap
 import os
 import tempfile
 import time
+import weakref
 from contextlib import suppress
 
 import msgspec
@@ -15,19 +16,27 @@ from headrace.protocol.grammar import FREE, Fill, Notice, Order, mask_bytes
 from headrace.protocol.messages import Vocabulary
 
 
+class SharedMasks:
+    """They outlive any one process, since the device may still be reading them when it dies."""
+
+    def __init__(self, vocab_size: int, rows: int) -> None:
+        width, self.descriptor = mask_bytes(vocab_size), _memory_file()
+        weakref.finalize(self, os.close, self.descriptor)
+        os.ftruncate(self.descriptor, (1 + rows) * width)
+        self.rows = np.frombuffer(mmap.mmap(self.descriptor, 0), np.uint8).reshape(-1, width)
+        self.rows[FREE] = 0xFF
+
+
 class GrammarProcess:
     """Starts the process without waiting for it."""
 
-    def __init__(self, vocabulary: Vocabulary, rows: int) -> None:
-        width = mask_bytes(vocabulary.size)
+    def __init__(self, vocabulary: Vocabulary, masks: SharedMasks) -> None:
+        self.masks = masks.rows
         # A file, since a pipe would hold the engine until the process had started and read it.
-        with tempfile.TemporaryFile() as source, open(_memory_file(), "r+b") as shared:
+        with tempfile.TemporaryFile() as source:
             source.write(msgspec.msgpack.encode(vocabulary))
             source.seek(0)
-            shared.truncate((1 + rows) * width)
-            self.masks = np.frombuffer(mmap.mmap(shared.fileno(), 0), np.uint8).reshape(-1, width)
-            self.masks[FREE] = 0xFF
-            self.child = Child("headrace.engine.grammar", [shared.fileno()], source)
+            self.child = Child("headrace.engine.grammar", [masks.descriptor], source)
         self._channel = Channel[Notice, Order](self.child.connection, Notice)
 
     def send(self, order: Order) -> None:

@@ -1,8 +1,9 @@
 """The GPUs behind `torch.cuda`, which add graphs and unblocked transfers to an accelerator."""
 
+import logging
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from importlib.util import find_spec
 from mmap import PAGESIZE
 from typing import Any
@@ -16,6 +17,8 @@ from headrace.errors import StartupError
 from headrace.ops.contracts import Ops
 from headrace.platforms.accelerator import AcceleratorPlatform
 from headrace.platforms.gpu.toolchain import check_toolchain
+
+logger = logging.getLogger(__name__)
 
 
 class GpuPlatform(AcceleratorPlatform):
@@ -31,6 +34,7 @@ class GpuPlatform(AcceleratorPlatform):
         self.records_graphs = config.kernels != "reference"  # the references read from the device
         self.caches_fp8 = torch.cuda.get_device_capability() >= (8, 9)
         self._graph_pool: Any = None
+        self._pinned: set[int] = set()  # addresses
         torch.backends.cudnn.allow_tf32 = False  # or an encoder's float32 convolutions keep 10 bits
         # Graphs cannot be recorded on the default stream, and cuBLAS keeps a workspace a stream.
         torch.cuda.set_stream(torch.cuda.Stream(self.device))
@@ -56,13 +60,24 @@ class GpuPlatform(AcceleratorPlatform):
         return InvariantOps() if config.deterministic else TritonOps()
 
     def upload(self, array: npt.NDArray[Any], into: Tensor | None = None) -> Tensor:
-        # torch reuses a pinned buffer only once the copy from it has run.
-        source = torch.from_numpy(array)
-        pinned = torch.empty_like(source, pin_memory=True)
-        pinned.numpy()[...] = array
+        pinned = torch.from_numpy(array)
+        if pinned.data_ptr() not in self._pinned:
+            # torch reuses a pinned buffer only once the copy from it has run.
+            pinned = torch.empty_like(pinned, pin_memory=True)
+            pinned.numpy()[...] = array
         if into is None:
             return pinned.to(self.device, non_blocking=True)
         return into.copy_(pinned, non_blocking=True)
+
+    def pin(self, array: npt.NDArray[Any]) -> None:
+        address = array.ctypes.data
+        if error := int(torch.cuda.cudart().cudaHostRegister(address, array.nbytes, 0)):
+            logger.info("Shared memory could not be pinned (error %d), so it is copied", error)
+            with suppress(RuntimeError):  # the next launch reports that error, and so clears it
+                torch.ones(1, device=self.device)
+            return
+        self._pinned.add(address)
+        weakref.finalize(self, _unpin, array, address).atexit = False
 
     def staging(self, size: int, dtype: torch.dtype) -> Tensor:
         with torch.cuda.device(self.device):  # a new thread would open the first GPU
@@ -112,6 +127,6 @@ class GpuPlatform(AcceleratorPlatform):
         return graph.replay
 
 
-def _unpin(memory: Tensor, address: int) -> None:
+def _unpin(memory: object, address: int) -> None:
     """`memory` is kept from being freed until now."""
     torch.cuda.cudart().cudaHostUnregister(address)
