@@ -1,7 +1,8 @@
 """Times every path of the quantized linear layer beside bfloat16, on llama-3.1-8b's matrices.
 
 Each line gives microseconds a call, for each matrix and for all four. A star marks the path that
-platforms/gpu/quantized/tiling.py chooses. Gated calls include the activation.
+platforms/gpu/quantized/tiling.py chooses. Gated calls include the activation. FP8's "op" line is
+the platform's whole op, which on Hopper may fuse that activation.
 """
 
 import argparse
@@ -47,7 +48,7 @@ OTHER_TILES = {
 class Case(NamedTuple):
     rows: int
     layout: str
-    path: str  # a function of `linear`, or "project"
+    path: str  # a function of `linear`, "project" or "op"
     tile: Tile | None = None  # in place of the chosen one
     longer: float = 1  # than the chosen span
 
@@ -57,7 +58,8 @@ def list_cases(rows: int, layouts: list[str], explore: bool) -> list[Case]:
     for layout in layouts:
         rounds = getattr(LAYOUTS[layout]((16, 256)), "rounds_inputs", False)
         paths = ["project"] * (rows == 1) + ["rounded" if rounds else "decoded"]
-        paths += ["vendor_fp8"] * (layout == "fp8") + ["unpacked"] * (rows > 64 and not rounds)
+        paths += ["vendor_fp8", "op"] * (layout == "fp8")
+        paths += ["unpacked"] * (rows > 64 and not rounds)
         cases += [Case(rows, layout, path) for path in paths]
         if explore and not rounds and 1 < rows <= FEW_ROWS:
             cases += [Case(rows, layout, "decoded", tile) for tile in OTHER_TILES.get(rows, [])]
@@ -97,10 +99,12 @@ def prepare(case: Case, matrix: str) -> tuple[Callable[[Any], Tensor], bool]:
     x = torch.randn(case.rows, MATRICES[matrix][1], dtype=torch.bfloat16, device=platform().device)
     if case.layout == "bf16":
         return partial(ops.gated_linear if gated else ops.linear, x), False
+    if case.path == "op":
+        return lambda weight: ops.quantized_linear(x, [weight], gated), False
     path = vector.project if case.path == "project" else getattr(linear, case.path)
     if case.tile or case.longer != 1:
         path = partial(retiled, case)
-    chained = isinstance(ops.quantized_linear, partial)
+    chained = isinstance(ops.run_quantized_experts, partial)
     chosen = path is linear.choose_path(x, weights(case.layout, matrix)[0])
     return lambda weight: path(x, weight, SILU if gated else None, chained), chosen
 

@@ -107,3 +107,31 @@ def test_full_size(target, heads, window, rows):
     if target.device == "cpu":
         pytest.skip("sized for a GPU")
     check(target, torch.bfloat16, AttentionSpec(heads, 0.1, PagedKV(8, 128, window)), rows)
+
+
+@pytest.mark.gpu
+def test_more_pieces_than_processors(target):
+    if target.device == "cpu":
+        pytest.skip("sized for a GPU")
+    rows = [(0, 300), (500, 130), (70, 1), (0, 33), (129, 260)]
+    check(target, torch.bfloat16, AttentionSpec(32, 0.1, PagedKV(8, 128)), rows, page_size=64)
+
+
+def test_hopper_orders_pieces_across_prompts(target):
+    if not target.pads:
+        pytest.skip("only the Triton kernels have a plan")
+    from headrace.platforms.gpu.attention.plan import make_plan
+    from headrace.platforms.hopper import plan
+
+    spec, rows = AttentionSpec(96, 0.1, PagedKV(1, 16)), [(0, 300), (90, 1), (0, 300), (130, 99)]
+    batch, *_ = prepare(spec, rows, torch.float16, target.device, padded=True)
+    listed, ordered = (
+        make(batch, spec).prefill_work[:, :5].tolist() for make in (make_plan, plan.plan_attention)
+    )
+
+    def keys_read(piece):
+        count, _, _, position, part = piece
+        return count and position + min((128 * part + 127) // 96 + 1, count)
+
+    assert len(listed) > plan.COMPARED.value and ordered != listed
+    assert ordered == sorted(listed, key=keys_read, reverse=True)

@@ -218,5 +218,12 @@ def test_llama_8b_at_full_size(on_gpu, name):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("biased", [False, True])
+def test_gated_fp8_that_fills_the_device(on_gpu, biased):
+    """Hopper fuses it if there is no bias. Neither tokens nor inputs come to whole tiles."""
+    check_linear(on_gpu, torch.bfloat16, ["fp8"] * 2, 51 * 128, 672, (390, 700), True, biased)
+
+
+@pytest.mark.gpu
 def test_gpt_oss_at_full_size(on_gpu):
     check_experts(on_gpu, torch.bfloat16, ["mxfp4"] * 3, 32, 4, 2880, 2880, (1, 16, 4096), True)

@@ -2,6 +2,7 @@
 
 import logging
 from functools import partial
+from typing import Any
 
 import triton
 from torch import Tensor
@@ -16,6 +17,7 @@ from headrace.platforms.gpu.attention.tiling import Tile, device_size
 from headrace.platforms.gpu.experts import routing
 from headrace.platforms.gpu.ops import TritonOps
 from headrace.platforms.hopper import vector
+from headrace.platforms.hopper.plan import plan_attention
 from headrace.platforms.hopper.tiles import choose_tile
 from headrace.protocol.cache import PagedKV
 
@@ -27,7 +29,7 @@ LATENT_PREFILL = {PagedKV(1, 576, value_head_dim=512, latent=True): Tile(64, 32,
 # Gluon is experimental, and a barrier that it lowers differently is a hang, not an error.
 GLUON_VERIFIED = triton.__version__.startswith(("3.6.", "3.7."))
 if GLUON_VERIFIED:
-    from headrace.platforms.hopper import gated
+    from headrace.platforms.hopper import gated as fused
     from headrace.platforms.hopper import matmul as few
     from headrace.platforms.hopper import prefill as tuned
 else:
@@ -60,9 +62,15 @@ def gated_linear(x: Tensor, weight: LinearWeight) -> Tensor:
         return vector.project(x, weight, gated=True)
     if _are_few(x, weight):
         return _few(x, weight, gated=True)
-    if GLUON_VERIFIED and gated.covers(x, weight):
-        return gated.gated_linear(x, weight.matrix)
+    if GLUON_VERIFIED and fused.covers(x, weight):
+        return fused.gated_linear(x, weight.matrix)
     return activation.silu_and_mul(matmul.linear(x, weight), chained=True)
+
+
+def quantized_linear(x: Tensor, weight: Any, gated: bool = False, chained: bool = True) -> Tensor:
+    if GLUON_VERIFIED and gated and len(weight) == 1 and fused.covers_fp8(x, weight[0]):
+        return fused.gated_fp8(x, weight[0])
+    return TritonOps.quantized_linear(x, weight, gated, chained)
 
 
 def attend(
@@ -88,13 +96,14 @@ class HopperOps(TritonOps):
     silu_and_mul = staticmethod(partial(activation.silu_and_mul, chained=True))
     route = staticmethod(partial(routing.route, chained=True))
     run_experts = staticmethod(partial(experts.run_experts, chained=True))
-    quantized_linear = staticmethod(partial(TritonOps.quantized_linear, chained=True))
+    quantized_linear = staticmethod(quantized_linear)
     run_quantized_experts = staticmethod(partial(TritonOps.run_quantized_experts, chained=True))
     project_experts = staticmethod(partial(TritonOps.project_experts, chained=True))
     plan_lora = staticmethod(partial(TritonOps.plan_lora, chained=True))
     add_lora = staticmethod(partial(TritonOps.add_lora, chained=True))
     rope_and_store = staticmethod(partial(rope.rope_and_store, chained=True))
     fold_and_store = staticmethod(partial(latent.fold_and_store, chained=True))
+    plan_attention = staticmethod(plan_attention)
     attend = staticmethod(attend)
     causal_conv = staticmethod(partial(recurrent.causal_conv, chained=True))
     selective_scan = staticmethod(partial(recurrent.selective_scan, chained=True))
