@@ -28,6 +28,8 @@ BF16, FP8 = torch.bfloat16, torch.float8_e4m3fn
 # Each row is (tokens computed, tokens to compute now).
 BATCHES = {
     "prompt of 8192": [(0, 8192)],
+    "8 prompts of 1024": [(0, 1024)] * 8,
+    "16 x 512 after 8000": [(8000, 512)] * 16,
     "16 x 8300": [(8200 + 13 * row, 1) for row in range(16)],
     "200 x 900": [(200 + 7 * row, 1) for row in range(200)],
     "1 x 400": [(400, 1)],
@@ -85,7 +87,8 @@ def prepare(case: Case) -> Callable[[], Tensor]:
     query, cache, batch = inputs(case.batch, case.held)
     tiling.SHORT_ROWS = case.tile if case.way == "short" else CHOSEN
     tiling.choose_tiles.cache_clear()
-    plan = batch.plans[SPEC] = make_plan(batch, SPEC, uniform=case.way == "uniform")
+    make = platform().ops.plan_attention if case.way == "chosen" else make_plan
+    plan = batch.plans[SPEC] = make(batch, SPEC, uniform=case.way == "uniform")
     if not isinstance(case.tile, Tile):
         op = platform().ops.attend if case.way in ("chosen", "short") else attend
         return partial(op, query, cache, batch, SPEC)

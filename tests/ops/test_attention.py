@@ -121,17 +121,18 @@ def test_hopper_orders_pieces_across_prompts(target):
     if not target.pads:
         pytest.skip("only the Triton kernels have a plan")
     from headrace.platforms.gpu.attention.plan import make_plan
-    from headrace.platforms.hopper import plan
+    from headrace.platforms.hopper.ordering import COMPARED, longest_first
 
     spec, rows = AttentionSpec(96, 0.1, PagedKV(1, 16)), [(0, 300), (90, 1), (0, 300), (130, 99)]
-    batch, *_ = prepare(spec, rows, torch.float16, target.device, padded=True)
-    listed, ordered = (
-        make(batch, spec).prefill_work[:, :5].tolist() for make in (make_plan, plan.plan_attention)
-    )
+    plan = make_plan(prepare(spec, rows, torch.float16, target.device, padded=True)[0], spec)
+    listed, ordered = (each.prefill_work[:, :5].tolist() for each in (plan, longest_first(plan)))
 
-    def keys_read(piece):
+    def grade(piece):
+        """The keys that it reads, to three binary digits."""
         count, _, _, position, part = piece
-        return count and position + min((128 * part + 127) // 96 + 1, count)
+        keys = count and position + min((128 * part + 127) // 96 + 1, count)
+        dropped = max(keys.bit_length() - 3, 0)
+        return keys >> dropped << dropped
 
-    assert len(listed) > plan.COMPARED.value and ordered != listed
-    assert ordered == sorted(listed, key=keys_read, reverse=True)
+    assert len(listed) > COMPARED.value and ordered != listed
+    assert ordered == sorted(listed, key=grade, reverse=True)

@@ -55,6 +55,8 @@ def check_linear(target, dtype, names, outputs, inputs, sizes, gated=False, bias
         rounds |= any(name in KINDS for name in names)
     for tokens in sizes:
         x = ternary(tokens, inputs).to(**on) / 2 if rounds else random_tensor(tokens, inputs, **on)
+        if rounds:  # so that each token needs its own scale
+            x *= 2.0 ** -(torch.arange(tokens, device=target.device)[:, None] % 3)
         real = slice(max(1, tokens - 1))
         x[real.stop :] = torch.nan
         found = target.ops.quantized_linear(x, weight, gated)
@@ -219,8 +221,13 @@ def test_llama_8b_at_full_size(on_gpu, name):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("biased", [False, True])
-def test_gated_fp8_that_fills_the_device(on_gpu, biased):
+def test_gated_fp8_that_fills_the_device(on_gpu, biased, monkeypatch):
     """Hopper fuses it if there is no bias. Neither tokens nor inputs come to whole tiles."""
+    from headrace.platforms.hopper import ops as hopper
+
+    tuned = isinstance(on_gpu.ops, hopper.HopperOps) and hopper.GLUON_VERIFIED
+    if tuned and not biased:
+        monkeypatch.delattr(torch, "_scaled_mm")
     check_linear(on_gpu, torch.bfloat16, ["fp8"] * 2, 51 * 128, 672, (390, 700), True, biased)
 
 

@@ -137,8 +137,8 @@ class Runner:
         if guard := self._platform.guard:
             settle(guard, warm_up.step, min(warm_up.tokens, warm_up.longest))
         if self._platform.records_graphs:
-            for _ in self._adapters.each_way() if self._adapters else [None]:
-                warm_up.other_kernels()
+            for adapting in self._adapters.each_way() if self._adapters else [None]:
+                warm_up.other_kernels(fullest=adapting is False)  # the worst step had adapters
             if self._model.recordable and not config.enforce_eager:
                 self._finisher.record(warm_up.rows, warm_up.tokens)
 

@@ -37,9 +37,12 @@ class WarmUp(NamedTuple):
         for plan in self.finisher.trials(worst=True):
             self.launch(plan)(worst_masks(sum(plan.counts), self.vocab_size))()
 
-    def other_kernels(self) -> None:
-        """The paths that `most_memory` leaves out; no request should wait for their kernels."""
-        for count in TOKENS:
+    def other_kernels(self, fullest: bool) -> None:
+        """The paths that `most_memory` leaves out; no request should wait for their kernels.
+
+        `fullest` adds a step of the most tokens, for when that one ran with other ops.
+        """
+        for count in (*TOKENS, self.tokens) if fullest else TOKENS:
             if count <= self.tokens:
                 self.step([min(self.longest, left) for left in range(count, 0, -self.longest)])
         # A lone token's strides may differ from a batch's, and the worst step masks float32 alone.

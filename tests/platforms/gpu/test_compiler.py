@@ -89,11 +89,12 @@ def test_unwritten_indices_are_harmless():
         ("qwen3-0.6b", {}),
         ("qwen3-0.6b", {"kernels": "portable", "model_impl": "transformers"}),
         ("qwen3-0.6b", {"quantization": "fp8"}),
+        ("qwen3-0.6b", {"enable_lora": True, "max_num_batched_tokens": 1536}),
         ("qwen3-30b-a3b", {}),
         ("qwen3-0.6b", {"deterministic": True}),
         ("qwen3-0.6b", {"speculative_config": {"method": "suffix"}}),
     ],
-    ids=["tuned", "rewired", "fp8", "experts", "deterministic", "speculating"],
+    ids=["tuned", "rewired", "fp8", "adapters", "experts", "deterministic", "speculating"],
 )
 def test_no_request_waits_for_a_kernel(shape, settings, caplog, monkeypatch, tmp_path):
     caplog.set_level(logging.DEBUG, "headrace")
@@ -103,8 +104,8 @@ def test_no_request_waits_for_a_kernel(shape, settings, caplog, monkeypatch, tmp
             kernel.device_caches.clear()
     engine = start_engine(
         SHAPES / shape, load_format="dummy", hf_overrides={"num_hidden_layers": 1},
-        block_size=None, max_num_seqs=None, max_num_batched_tokens=None, max_model_len=10_000,
-        kv_cache_memory_bytes=256 << 20, **settings,
+        block_size=None, max_num_seqs=None, max_model_len=10_000, kv_cache_memory_bytes=256 << 20,
+        **{"max_num_batched_tokens": None} | settings,
     )  # fmt: skip
     assert "Found" in caplog.text and "Not compiled ahead" not in caplog.text
     assert triton.knobs.compilation.listener is not None

@@ -191,8 +191,8 @@ def gated_linear(x: Tensor, matrix: Tensor) -> Tensor:
     return _launch(x, matrix, (), x.dtype)
 
 
-def gated_fp8(x: Tensor, matrix: Packed) -> Tensor:
-    codes, scales = round_inputs(x.contiguous(), matrix.form, chained=True)
+def gated_fp8(x: Tensor, matrix: Packed, chained: bool) -> Tensor:
+    codes, scales = round_inputs(x.contiguous(), matrix.form, chained)
     weights = matrix.tensors.low[0].view(codes.dtype)
     return _launch(codes, weights, (scales, matrix.tensors.row_scales), x.dtype)
 

@@ -12,12 +12,13 @@ from headrace.ops.batch import AttentionSpec, Batch, KVCache
 from headrace.ops.matmul import LinearWeight
 from headrace.platforms.gpu import activation, experts, latent, norm, recurrent, rope
 from headrace.platforms.gpu.attention.decode import decode
+from headrace.platforms.gpu.attention.plan import Plan, make_plan
 from headrace.platforms.gpu.attention.prefill import prefill
 from headrace.platforms.gpu.attention.tiling import Tile, device_size
 from headrace.platforms.gpu.experts import routing
 from headrace.platforms.gpu.ops import TritonOps
 from headrace.platforms.hopper import vector
-from headrace.platforms.hopper.plan import plan_attention
+from headrace.platforms.hopper.ordering import longest_first
 from headrace.platforms.hopper.tiles import choose_tile
 from headrace.protocol.cache import PagedKV
 
@@ -69,8 +70,13 @@ def gated_linear(x: Tensor, weight: LinearWeight) -> Tensor:
 
 def quantized_linear(x: Tensor, weight: Any, gated: bool = False, chained: bool = True) -> Tensor:
     if GLUON_VERIFIED and gated and len(weight) == 1 and fused.covers_fp8(x, weight[0]):
-        return fused.gated_fp8(x, weight[0])
+        return fused.gated_fp8(x, weight[0], chained)
     return TritonOps.quantized_linear(x, weight, gated, chained)
+
+
+def plan_attention(batch: Batch, spec: AttentionSpec, uniform: bool = False) -> Plan:
+    plan = make_plan(batch, spec, uniform)
+    return longest_first(plan) if GLUON_VERIFIED and tuned.covers_heads(plan.heads) else plan
 
 
 def attend(

@@ -301,9 +301,12 @@ def hopper_prefill_kernel(
 
 
 def covers(heads: Geometry, query: Tensor) -> bool:
+    return query.dtype in (torch.bfloat16, torch.float16) and covers_heads(heads)
+
+
+def covers_heads(heads: Geometry) -> bool:
     return (
-        query.dtype in (torch.bfloat16, torch.float16)
-        and heads.key_dim == heads.value_dim in (64, 128)
+        heads.key_dim == heads.value_dim in (64, 128)
         and 16 <= heads.page <= KEYS.value
         and not (heads.window or heads.squash)
     )

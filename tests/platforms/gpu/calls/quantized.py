@@ -23,7 +23,7 @@ def call(ops, target):
 
         if hopper.GLUON_VERIFIED:  # the op takes this path only for tensors on a GPU
             (matrix,) = ops.pack_quantized(QuantizedWeight([LAYOUTS["fp8"]((256, 512))]), x.dtype)
-            hopper.fused.gated_fp8(x, matrix)
+            hopper.fused.gated_fp8(x, matrix, True)
         stack = LAYOUTS["mxfp4"]((2, 512, 512))
         experts = ops.pack_quantized_experts(QuantizedExperts(stack, stack, stack), x.dtype)
         ops.run_quantized_experts(x[:2], Routes(torch.zeros(2, 1).int(), x[:2, :1]), experts)
