@@ -102,8 +102,9 @@ def test_no_request_waits_for_a_kernel(shape, settings, caplog, monkeypatch, tmp
     for kernel in gc.get_objects():  # or earlier tests would have done this engine's work
         if issubclass(type(kernel), triton.runtime.JITFunction):
             kernel.device_caches.clear()
+    layers = 2 if "enable_lora" in settings else 1  # the last one's MLP sees few of the tokens
     engine = start_engine(
-        SHAPES / shape, load_format="dummy", hf_overrides={"num_hidden_layers": 1},
+        SHAPES / shape, load_format="dummy", hf_overrides={"num_hidden_layers": layers},
         block_size=None, max_num_seqs=None, max_model_len=10_000, kv_cache_memory_bytes=256 << 20,
         **{"max_num_batched_tokens": None} | settings,
     )  # fmt: skip
