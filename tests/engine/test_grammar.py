@@ -31,6 +31,7 @@ class Bench:
         self.engine, self.tokenizer = start_engine(folder, **settings), Tokenizer(folder)
         self.vocabulary = Vocabulary(self.tokenizer.serialize()[0], VOCAB, [END])
         self.engine.learn(self.vocabulary)
+        self.pool = self.engine._constraints.pool
         ready = Ready(self.engine.capacity, VOCAB)
         config = EngineConfig(model=str(folder), structured_outputs_config={"backend": backend})
         self.gate = Gate(config, folder, self.tokenizer, ready)
@@ -153,23 +154,23 @@ def test_a_matcher_that_fails_fails_alone(bench):
 
 
 def test_the_death_of_the_grammar_process_costs_only_the_constrained(bench):
-    victim, masks = bench.request(LONG), []
+    victim, masks = bench.request(LONG), bench.pool.masks
 
     def kill(update):
-        if update.id == victim.id and (process := bench.engine._constraints._process):
-            masks.append(process.masks)
-            process.child.process.kill()
+        if update.id == victim.id:
+            for process in bench.pool.processes:
+                process.child.process.kill()
 
     results = bench.run(victim, bench.request(None, ignore_eos=True), meanwhile=kill)
     assert [last.finish for _, last in results] == ["error", "length"]
     assert bench.text(bench.request("again")) == "again"
-    assert bench.engine._constraints._process.masks is masks[0]  # which a device may be reading
+    assert bench.pool.masks is masks  # which a device may be reading
 
 
 def test_a_grammar_process_that_stays_awake_between_steps_sleeps_when_they_stop(bench, monkeypatch):
-    expected, constraints = bench.text(bench.request(LONG)), bench.engine._constraints
-    monkeypatch.setattr(constraints, "_watch", 0.05)
-    process, steps = psutil.Process(constraints._process.child.process.pid), itertools.count()
+    expected = bench.text(bench.request(LONG))
+    monkeypatch.setattr(bench.pool, "_watch", 0.05)
+    process, steps = psutil.Process(bench.pool.processes[0].child.process.pid), itertools.count()
 
     def pause(update):
         if next(steps) % 10 == 9:

@@ -14,6 +14,7 @@ from headrace.config.engine import EngineConfig
 from headrace.config.speculation import check_speculation
 from headrace.config.transfer import check_transfer
 from headrace.engine.grammar.constraints import Constraints
+from headrace.engine.grammar.pool import Pool
 from headrace.engine.loading import load_runner
 from headrace.engine.transfer.connectors import connect
 from headrace.engine.transfer.service import Service
@@ -22,6 +23,7 @@ from headrace.malloc import trim_heap
 from headrace.platforms.cpu.cores import allowed_cores
 from headrace.protocol.messages import Failed, Load, Vocabulary
 from headrace.protocol.request import Request, Update
+from headrace.protocol.speculation import MOST_VERIFIED
 from headrace.runner.finisher import PendingStep
 from headrace.runner.runner import Runner
 from headrace.scheduling.places import Places
@@ -31,8 +33,6 @@ if TYPE_CHECKING:
     from headrace.engine.ranks.executor import Executor
 
 logger = logging.getLogger(__name__)
-
-AMPLE_CORES = 8  # for each device
 
 
 class Engine:
@@ -80,7 +80,7 @@ class Engine:
         self._in_flight: deque[PendingStep] = deque()
         self._constraints: Constraints | None = None
         devices = config.data_parallel_size * config.tensor_parallel_size * self._stages
-        self._may_spin = loaded.runs_ahead and allowed_cores() >= AMPLE_CORES * devices
+        self._spare_cores = allowed_cores() // devices if loaded.runs_ahead else 0
         elapsed = time.perf_counter() - started
         logger.info("Loaded %s in %.1f s (%s)", config.model, elapsed, loaded.description)
 
@@ -100,9 +100,11 @@ class Engine:
     def learn(self, vocabulary: Vocabulary) -> None:
         """Make constrained requests possible. It costs nothing until the first one comes."""
         vocabulary = replace(vocabulary, size=max(vocabulary.size, self.vocab_size))
-        rows = self.capacity.max_num_seqs
+        rows = max(self.capacity.max_num_seqs, MOST_VERIFIED)
         pin = self._runner.pin if isinstance(self._runner, Runner) else None
-        self._constraints = Constraints(self.scheduler, vocabulary, rows, self._may_spin, pin)
+        self._constraints = Constraints(
+            self.scheduler, Pool(vocabulary, rows, self._spare_cores, pin)
+        )
 
     def add(self, request: Request) -> None:
         if request.constraint:

@@ -1,4 +1,4 @@
-"""The messages between an engine and its grammar process."""
+"""The messages between an engine and its grammar processes."""
 
 import re
 
@@ -10,7 +10,7 @@ JSON_WHITESPACE = r"\x20|\n[\x20\t]{0,24}"
 """Room for either usual layout, and none for a model to pad its answer for ever."""
 
 FREE = 0
-"""The shared mask that allows every token. Those that `Fill` asks for follow it, in order."""
+"""The shared mask that allows every token. Those that `Fill` asks for come after it."""
 
 
 def mask_bytes(vocab_size: int) -> int:
@@ -32,6 +32,7 @@ class Fill(Struct, tag=True):
 
     tokens: dict[int, list[int]]
     drafts: dict[int, list[int]] = {}  # for none or all of them; their masks follow the others
+    first: int = FREE + 1  # the row of the shared masks from which they are written, in order
     watch: float = 0  # seconds for which each side may await the other without sleeping
 
 

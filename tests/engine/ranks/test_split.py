@@ -230,9 +230,10 @@ def test_every_rank_follows_a_grammar_and_outlives_its_process(split, dense, sta
             for update in engine.step():
                 tokens[update.id] += update.tokens
                 errors |= {update.id: update.error} if update.error else {}
-            if fatal and (tokens[1] or tokens[2]) and (process := engine._constraints._process):
-                process.child.process.kill()
-                process.child.process.wait()
+            if fatal and (tokens[1] or tokens[2]):
+                for process in engine._constraints.pool.processes:
+                    process.child.process.kill()
+                    process.child.process.wait()
         assert engine.load.pages_in_use == 0
         return tokens, errors
 

@@ -1,4 +1,4 @@
-"""The grammar process. Its arguments are the descriptors of its channel and of the shared masks.
+"""A grammar process. Its arguments are the descriptors of its channel and of the shared masks.
 
 It reads a `Vocabulary` from stdin, and ends when the engine does.
 """
@@ -22,7 +22,6 @@ from headrace.engine.grammar.backend import Mask
 from headrace.engine.grammar.matchers import Cursor, Matchers
 from headrace.malloc import keep_little_spare, trim_heap
 from headrace.protocol.grammar import (
-    FREE,
     Compile,
     Compiled,
     Fill,
@@ -64,10 +63,10 @@ def serve(channel: Channel[Order, Notice], matchers: Matchers, masks: Mask) -> N
                         waiting[matchers.open(request_id, constraint)].append(request_id)
                     for start, ids in waiting.items():
                         start.add_done_callback(partial(announce, ids))
-                case Fill(tokens, drafts, watch):
+                case Fill(tokens, drafts, first, watch):
                     short = time.monotonic() - answered < watch  # or watching would be in vain
-                    filled = matchers.fill(tokens, masks)
-                    matchers.fill_drafts(drafts, filled, masks)
+                    filled = matchers.fill(tokens, masks[first:])
+                    matchers.fill_drafts(drafts, filled, masks[first:])
                     send(filled)
                     answered = time.monotonic()
                     awake_until = answered + watch * short
@@ -88,7 +87,7 @@ def main() -> None:
         sys.exit(f"llguidance cannot read this model's tokenizer: {error}")
     masks = np.frombuffer(mmap.mmap(shared, 0), np.uint8).reshape(-1, mask_bytes(vocabulary.size))
     with suppress(EOFError, ConnectionError):
-        serve(Channel(socket.socket(fileno=connection), Order), matchers, masks[FREE + 1 :])
+        serve(Channel(socket.socket(fileno=connection), Order), matchers, masks)
     os._exit(0)  # without waiting for a grammar that is still being compiled
 
 

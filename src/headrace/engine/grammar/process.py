@@ -3,7 +3,6 @@
 import mmap
 import os
 import tempfile
-import time
 import weakref
 from contextlib import suppress
 
@@ -12,7 +11,7 @@ import numpy as np
 
 from headrace.engine.channel import Channel
 from headrace.engine.child import Child
-from headrace.protocol.grammar import FREE, Fill, Notice, Order, mask_bytes
+from headrace.protocol.grammar import FREE, Notice, Order, mask_bytes
 from headrace.protocol.messages import Vocabulary
 
 
@@ -31,25 +30,17 @@ class GrammarProcess:
     """Starts the process without waiting for it."""
 
     def __init__(self, vocabulary: Vocabulary, masks: SharedMasks) -> None:
-        self.masks = masks.rows
+        self.listening = False  # until it says so, sending could block
         # A file, since a pipe would hold the engine until the process had started and read it.
         with tempfile.TemporaryFile() as source:
             source.write(msgspec.msgpack.encode(vocabulary))
             source.seek(0)
             self.child = Child("headrace.engine.grammar", [masks.descriptor], source)
-        self._channel = Channel[Notice, Order](self.child.connection, Notice)
+        self.channel = Channel[Notice, Order](self.child.connection, Notice)
 
     def send(self, order: Order) -> None:
-        with suppress(ConnectionError):  # `receive` will say that it died
-            self._channel.send(order)
-
-    def fill(self, order: Fill) -> None:
-        self.send(order)
-        self._channel.watch(time.monotonic() + order.watch)
-
-    def receive(self, milliseconds: int) -> list[Notice]:
-        """What arrives in that time, if anything. Raises EOFError if the process has died."""
-        return self._channel.receive() if self._channel.readable_within(milliseconds) else []
+        with suppress(ConnectionError):  # the channel's next read will say that it died
+            self.channel.send(order)
 
 
 def _memory_file() -> int:
