@@ -134,6 +134,14 @@ def test_a_process_that_cannot_start_fails_requests_only_if_there_is_no_other(
     fill_up(bench)
 
 
+def test_a_light_load_keeps_every_process_warm(start):
+    fill_up(bench := start())
+    homes = set()
+    for _ in range(6):
+        bench.run(bench.request("ab"), meanwhile=lambda _: homes.update(bench.pool._homes.values()))
+    assert len(homes) == 3
+
+
 def test_a_process_that_died_while_idle_costs_nothing(start):
     fill_up(bench := start())
     bench.pool.processes[1].child.process.kill()

@@ -35,7 +35,7 @@ class Pool:
         self._size = max(1, min(cores // CORES_EACH, MOST_PROCESSES))
         self._watch = WATCH_SECONDS * (cores >= AMPLE_CORES)
         self.processes: list[GrammarProcess] = []
-        self._grow_after = 0.0
+        self._grow_after, self._dealt = 0.0, 0
         self._unsent: dict[int, Constraint] = {}
         self._homes: dict[int, GrammarProcess] = {}
         self._news: dict[int, str | None] = {}
@@ -101,11 +101,14 @@ class Pool:
         held = Counter(self._homes.values())
         hands = defaultdict[GrammarProcess, dict[int, Constraint]](dict)
         for request_id in list(self._unsent):
-            home = min(self.processes, key=lambda process: held[process] // HAND)
+            home = min(self.processes, key=lambda each: (held[each] // HAND, not each.listening))
             held[home] += 1
             if home.listening:
                 self._homes[request_id] = home
                 hands[home][request_id] = self._unsent.pop(request_id)
+                self._dealt += 1
+                if self._dealt % HAND == 0:  # in turn, so that a burst finds none of them cold
+                    self.processes.append(self.processes.pop(0))
         for process, hand in hands.items():
             process.send(Compile(hand))
 
