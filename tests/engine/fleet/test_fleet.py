@@ -67,7 +67,8 @@ class Engine:
             self.requests.pop(request_id, None)
 
     def receive(self):
-        running = dict([*self.requests.items()][:SLOTS])
+        first = sorted(self.requests.items(), key=lambda each: each[0] not in self._world.favoured)
+        running = dict(first[:SLOTS])
         if any(tokens[0] == POISON for tokens in running.values()):
             self.fault = "It was poisoned."
         if fault := self.fault or (not self._loaded and self._world.cannot_load):
@@ -92,6 +93,7 @@ class World:
     def __init__(self):
         self.now, self.engines, self.context, self.cannot_load = 0.0, [], CONTEXT, None
         self.tokens, self.endings, self._ids = {}, {}, count()
+        self.favoured = set()  # the ids of requests that pass the others in an engine's queue
 
     def start(self, replicas=1, restarts=5, **settings):
         config = EngineConfig(model="m", data_parallel_size=replicas, **settings)
@@ -262,6 +264,56 @@ def test_a_request_that_kills_engines_fails_alone_and_is_not_run_again(world, re
     assert world.endings[again.id] == KILLER and world.answered(world.ask([last, 20]))
     world.step(100)
     assert len(world.engines) == replicas + 3
+
+
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_open_copies_of_a_killer_fail_with_it(world, replicas):
+    world.start(replicas)
+    copies = [world.ask([POISON - 1], sampling=Sampling(seed=seed)) for seed in range(10)]
+    assert world.answered(world.ask())
+    assert all(world.endings[copy.id].startswith(KILLER) for copy in copies)
+    assert len(world.engines) <= replicas + 3 * replicas
+
+
+@pytest.mark.parametrize("together", [True, False])
+def test_many_different_killers_do_not_use_up_the_restarts(world, together):
+    world.start()
+    killers = []
+    for seed in range(10):
+        killers.append(world.ask([*text(seed), POISON - 1]))
+        world.finish(*() if together else killers)
+    assert world.answered(world.ask())
+    world.finish(*killers)
+    assert {world.endings[killer.id] for killer in killers} == {f"{KILLER} It was poisoned."}
+
+
+@pytest.mark.parametrize(("tenant", "restarts"), [("other", 3), ("", 5)])
+def test_a_killer_that_passes_the_queue_is_found(world, tenant, restarts):
+    """Another tenant's has its own turn. Any request passes those that wait for a grammar."""
+    world.start()
+    backlog = [world.ask(max_tokens=300) for _ in range(3 * SLOTS)]
+    killer = world.ask([POISON - 1], tenant=tenant)
+    world.favoured.add(killer.id)
+    assert world.answered(*backlog)
+    assert world.endings[killer.id] == f"{KILLER} It was poisoned."
+    assert len(world.engines) == 1 + restarts
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_no_mix_of_killers_stops_the_service(world, seed):
+    rng, requests = random.Random(seed), []
+    world.start(rng.randint(1, 3))
+    for _ in range(40):
+        last = POISON - rng.randint(1, 5) if rng.random() < 0.3 else 20
+        tenant = rng.choice(["a", "a", "b"])
+        requests.append(world.ask([*text(rng.randrange(4)), last], 12, tenant=tenant))
+        if rng.random() < 0.3:
+            world.favoured.add(requests[-1].id)
+        world.step(rng.choice([0, 0, 1, 10]))
+    world.finish(*requests)
+    world.step(200)
+    assert not any(replica.lost for replica in world.fleet.replicas)
+    assert world.answered(world.ask())
 
 
 def test_a_killer_whose_client_has_left_gets_nobody_else_blamed(world):

@@ -16,7 +16,7 @@ from headrace.config.engine import EngineConfig
 from headrace.engine.client import CLOSED, EngineClient
 from headrace.engine.fleet.replica import Replica
 from headrace.engine.fleet.routing import router_for
-from headrace.engine.fleet.tickets import Barred, Ticket
+from headrace.engine.fleet.tickets import Barred, Ticket, share_blame
 from headrace.engine.fleet.totals import add, together
 from headrace.engine.vitals import CHECK_SECONDS
 from headrace.errors import EngineError, StartupError
@@ -173,7 +173,7 @@ class Fleet:
                 if update.finish:
                     self._retire(ticket)
                     if update.finish != "error":
-                        replica.did_well()
+                        replica.forgive()
         self._updates += updates
 
     def _check(self, elapsed: float) -> None:
@@ -189,19 +189,21 @@ class Fleet:
         if self.failure:
             return
         self._selector.unregister(replica.engine.fileno())
-        slots = replica.ready.capacity.max_num_seqs if replica.ready else 0
         if (tried := self._on_trial) and tried.replica == replica.index:
             if tried.suspect:
                 self._barred.add(tried.request)
                 self._fail(tried, f"{KILLER} {reason}")
+                for each in self.replicas:  # the request was at fault, wherever it had been
+                    each.forgive()
             else:
                 self._end_trial()
         stranded = [each for each in self._tickets.values() if each.replica == replica.index]
-        stranded.sort(key=attrgetter("rank"))
-        for ticket in stranded[:slots]:  # the others were still in its queue
-            ticket.witness_death()
+        if replica.ready:
+            share_blame(stranded, replica.ready.capacity.max_num_seqs)
         for ticket in stranded:
             ticket.replica, self._unplaced[ticket.request.id] = None, ticket
+        for ticket in [each for each in self._unplaced.values() if each.request in self._barred]:
+            self._fail(ticket, KILLER)  # a copy that was open before the bar
         replica.go_down(reason)
         if all(each.lost for each in self.replicas):
             self.close(reason)

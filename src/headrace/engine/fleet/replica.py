@@ -31,7 +31,7 @@ class Replica:
         self.open = 0  # requests
         self.load = Load()  # of its present engine
         self.restarts = 0
-        self._fruitless = 0  # restarts since it last did well
+        self._fruitless = 0  # restarts since it was last forgiven
         self._past = Load()  # what its earlier engines counted
         self._age = 0.0  # seconds in its present state
         self._vocabulary: Vocabulary | None = None
@@ -65,7 +65,8 @@ class Replica:
     def hear(self, load: Load) -> None:
         self.load, self._vitals.heard = load, True
 
-    def did_well(self) -> None:
+    def forgive(self) -> None:
+        """Start the count of its restarts again."""
         self._fruitless = 0
 
     def go_down(self, reason: str) -> None:
@@ -80,7 +81,7 @@ class Replica:
         if self.engine.failure:
             return None
         if self.ready and self._age >= PROVEN_SECONDS:
-            self.did_well()
+            self.forgive()
         return self._vitals.check(elapsed)
 
     def revive(self) -> bool:

@@ -1,19 +1,22 @@
 """The open requests, with enough of each to resume it elsewhere, and which of them kill engines.
 
 A request resumes from its tokens, so one that brought an engine down does so again before it yields
-another. A request that is there at two deaths, with no token between them, is a *suspect*. Suspects
-go back one at a time, each until its next token. One under whose trial the engine dies, fails.
+another. A request that is running at two deaths, with no token between them, is a *suspect*.
+Suspects go back one at a time, each until its next token. If the engine dies first, that one fails.
 """
 
 import time
-from collections import deque
+from collections import Counter, deque
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from operator import attrgetter
 
 from msgspec.structs import replace
 
 from headrace.protocol.request import Request
 
-DEATHS_TO_SUSPECT = 2
+# A request that seems to be queued may have passed those before it, so it takes some blame too.
+BLAME_IF_RUNNING, BLAME_IF_QUEUED, BLAME_TO_SUSPECT = 2, 1, 4
 # Clients repeat a request that has failed, and each time it would cost three engines.
 BARRED_REQUESTS, BARRED_SECONDS = 32, 600
 
@@ -23,20 +26,20 @@ class Ticket:
     request: Request
     tokens: list[int] = field(default_factory=list)  # that have been passed on
     replica: int | None = None
-    deaths: int = 0  # in a row, with no token between them
+    blame: int = 0  # for deaths in a row, with no token between them
     _tokens_at_death: int = 0
 
     @property
     def rank(self) -> tuple[int, int]:
-        """As in the scheduler."""
+        """As in the scheduler, among one tenant's requests."""
         return self.request.priority, self.request.id
 
     @property
     def suspect(self) -> bool:
-        return self.deaths >= DEATHS_TO_SUSPECT and len(self.tokens) == self._tokens_at_death
+        return self.blame >= BLAME_TO_SUSPECT and len(self.tokens) == self._tokens_at_death
 
-    def witness_death(self) -> None:
-        self.deaths = 1 if len(self.tokens) > self._tokens_at_death else self.deaths + 1
+    def witness_death(self, blame: int) -> None:
+        self.blame = blame if len(self.tokens) > self._tokens_at_death else self.blame + blame
         self._tokens_at_death = len(self.tokens)
 
     def remainder(self) -> Request:
@@ -44,6 +47,14 @@ class Ticket:
         if not self.tokens:
             return self.request
         return replace(self.request, answered=tuple(self.tokens), prompt_logprobs=None)
+
+
+def share_blame(stranded: Iterable[Ticket], slots: int) -> None:
+    """For the death of an engine with that many slots, of which any tenant may have had all."""
+    places = Counter[str]()
+    for ticket in sorted(stranded, key=attrgetter("rank")):
+        places[tenant := ticket.request.tenant] += 1
+        ticket.witness_death(BLAME_IF_RUNNING if places[tenant] <= slots else BLAME_IF_QUEUED)
 
 
 class Barred:
