@@ -2,7 +2,7 @@
 
 Exits with 1 if streaming keeps under 90% of the offline speed, or a schema costs 10% or more.
 
-Usage: serving.py [SHAPE] [--schema-only]
+Usage: serving.py [SHAPE] [--schema-only | --many-schemas]
 """
 
 import argparse
@@ -15,9 +15,11 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import aclosing, contextmanager, suppress
+from copy import deepcopy
 from functools import partial
+from itertools import count
 from pathlib import Path
 from statistics import median
 from typing import Any, NamedTuple
@@ -33,7 +35,7 @@ from headrace.api.openai.client import Chunk, ServerError, connect
 
 CONTEXT, START_TIMEOUT = 16384, 300
 CLIENTS, PROMPT_TOKENS, ANSWER_TOKENS, TURNS = 64, 512, 512, 3
-RECORD = {
+RECORD: dict[str, Any] = {
     "type": "object",
     "properties": {
         "name": {"type": "string", "maxLength": 40},
@@ -116,12 +118,14 @@ class Run(NamedTuple):
         return f"{self.seconds:.2f} s: all had begun by {self.late:.2f} s, with events {gaps}"
 
 
-async def streamed(url: str, work: workloads.Workload, **fields: Any) -> Run:
-    """Sends every request of the workload at once, and streams each to its end."""
+async def streamed(
+    url: str, work: workloads.Workload, own: Sequence[dict[str, Any]] = (), **fields: Any
+) -> Run:
+    """Sends every request at once, with its `own` fields if any, and streams each to its end."""
     produced: list[int] = []
     arrivals: list[list[float]] = [[] for _ in work.prompts]
 
-    def count(times: list[float], chunk: Chunk) -> None:
+    def hear(times: list[float], chunk: Chunk) -> None:
         times.append(time.perf_counter())
         if chunk.usage:
             produced.append(chunk.usage.completion_tokens)
@@ -131,8 +135,10 @@ async def streamed(url: str, work: workloads.Workload, **fields: Any) -> Run:
         shared | {"prompt": prompt, "max_tokens": length}
         for prompt, length in zip(work.prompts, work.output_lengths, strict=True)
     ]
+    for body, more in zip(bodies, own, strict=False):
+        body |= more
     async with aclosing(await connect(url)) as client:
-        started, counters = time.perf_counter(), [partial(count, times) for times in arrivals]
+        started, counters = time.perf_counter(), [partial(hear, times) for times in arrivals]
         await asyncio.gather(*map(partial(client.stream, "/completions"), bodies, counters))
         seconds = time.perf_counter() - started
     assert sorted(produced) == sorted(work.output_lengths)
@@ -160,12 +166,36 @@ async def online(url: str, mixed: bool) -> list[float]:
     return [median(seconds[::2]), median(seconds[1::2]), *(run.seconds for run in last)]
 
 
+async def many_schemas(url: str) -> None:
+    """Each client has a schema of its own, which it has sent before. There is no target."""
+
+    def schemas(record: dict[str, Any]) -> list[dict[str, Any]]:
+        each = [SCHEMA | {"items": record, "minItems": 100 + i} for i in range(CLIENTS)]
+        return [{"structured_outputs": {"json": schema}} for schema in each]
+
+    patterned = deepcopy(RECORD)
+    patterned["properties"]["name"]["pattern"] = "^[a-zA-Z ]*$"
+    kinds = {"free": [{"ignore_eos": True}] * CLIENTS}
+    kinds |= {"a schema each": schemas(RECORD), "with a pattern": schemas(patterned)}
+    seeds = count()
+    for name, own in kinds.items():
+        for _ in range(2):  # the second finds every grammar process started
+            await streamed(url, uniform(next(seeds), 16), own)
+        for _ in range(2):
+            print(f"{name}: {await streamed(url, uniform(next(seeds)), own)}", flush=True)
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shape", nargs="?", default="qwen3-0.6b", help="a folder under shapes/")
     parser.add_argument("--schema-only", action="store_true", help="leave out the mixed workload")
+    parser.add_argument("--many-schemas", action="store_true", help="one for each client, instead")
     arguments = parser.parse_args()
     shape = Path(__file__).parent / "shapes" / arguments.shape
+    if arguments.many_schemas:
+        with served(shape) as url:
+            uvloop.run(many_schemas(url))
+        return 0
     direct = None if arguments.schema_only else offline(shape, workloads.build("mixed"))
     with served(shape) as url:
         free, shaped, *mixed = uvloop.run(online(url, direct is not None))

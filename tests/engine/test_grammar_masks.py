@@ -89,5 +89,7 @@ def test_masks_near_a_length_limit(vocabulary, monkeypatch, name):
     assert compare(vocabulary, [GAUGED[name]] * ROWS, monkeypatch)
 
 
-def test_where_characters_matter_llguidance_decides(vocabulary, monkeypatch):
-    assert not compare(vocabulary, PICKY.values(), monkeypatch)  # enough grammars for its threads
+@pytest.mark.parametrize("many", [len(PICKY), len(PICKY) + 1], ids=["on threads", "in turn"])
+def test_where_characters_matter_llguidance_decides(vocabulary, monkeypatch, many):
+    monkeypatch.setattr("headrace.engine.grammar.guidance.MANY_GRAMMARS", many)
+    assert not compare(vocabulary, PICKY.values(), monkeypatch)

@@ -9,7 +9,8 @@ from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer
 from headrace.engine.grammar.backend import Mask
 from headrace.engine.grammar.strings import Gauge, SplitVocabulary, gauged_schema
 
-MANY_GRAMMARS = 4  # for fewer, waking threads takes longer than most masks do
+# On threads, a process's 64 masks are made sooner, but 16 no sooner and often much later.
+MANY_GRAMMARS = 32
 
 
 class GuidanceMatcher:
