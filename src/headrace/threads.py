@@ -1,4 +1,4 @@
-"""A pool whose threads follow its load, for work that may need many of them."""
+"""A pool whose threads follow its load, and a lock that distant layers share."""
 
 from collections import deque
 from collections.abc import Callable
@@ -10,6 +10,9 @@ from typing import Any, TypeVar
 Result = TypeVar("Result")
 
 IDLE_SECONDS = 0.5
+
+IMPORTING_TRANSFORMERS = Lock()
+"""Held to load anything with it. Its lazy modules lack their names while a thread imports them."""
 
 
 class Threads(Executor):

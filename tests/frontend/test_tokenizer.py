@@ -110,6 +110,10 @@ def test_missing_and_damaged_files_are_named(tmp_path):
     (tmp_path / "tokenizer.json").write_text('{"version"')
     with pytest.raises(StartupError, match="Download it again"):
         Tokenizer(tmp_path)
+    panics = {"type": "Precompiled", "precompiled_charsmap": None}
+    edit_json(write_tokenizer(tmp_path) / "tokenizer.json", normalizer=panics)
+    with pytest.raises(StartupError, match="Download it again"):
+        Tokenizer(tmp_path)
 
 
 def test_text_parts_are_joined():

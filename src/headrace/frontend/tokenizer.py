@@ -11,6 +11,7 @@ import tokenizers
 from headrace.errors import StartupError
 from headrace.frontend.template import ChatTemplate
 from headrace.models.files import read_json, read_text
+from headrace.threads import IMPORTING_TRANSFORMERS
 
 # What a tokenizer with no tokenizer.json is made of.
 LEGACY_FILES = ["tokenizer.model", "vocab.json", "merges.txt", "vocab.txt", "added_tokens.json"]
@@ -128,10 +129,13 @@ def _load_backend(folder: Path) -> Any:
     try:
         if path.exists():
             return tokenizers.Tokenizer.from_str(read_text(path))
-        from transformers import AutoTokenizer  # converts the older formats, and takes seconds
+        with IMPORTING_TRANSFORMERS:
+            from transformers import AutoTokenizer  # converts the older formats, and takes seconds
 
-        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False).backend_tokenizer
-    except Exception as error:  # tokenizers raises nothing narrower
+            return AutoTokenizer.from_pretrained(folder, trust_remote_code=False).backend_tokenizer
+    except (KeyboardInterrupt, SystemExit):
+        raise
+    except BaseException as error:  # tokenizers raises Exception itself, or panics
         raise StartupError(
             f"The tokenizer in {folder} cannot be read ({error}). Download it again."
         ) from None

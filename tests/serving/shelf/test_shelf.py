@@ -5,6 +5,7 @@ import random
 import time
 from contextlib import AsyncExitStack
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 
@@ -117,6 +118,42 @@ def test_a_model_that_is_never_idle_takes_turns(monkeypatch):
             await until(lambda: shelf.find("a").waiters)
         await asyncio.gather(other, later)
         assert shelf.loads == [*"aba"]
+
+    asyncio.run(scene())
+
+
+def test_requests_that_give_up_early_add_up_to_a_turn(monkeypatch):
+    now = 100.0
+    monkeypatch.setattr(shelf_module, "time", SimpleNamespace(monotonic=lambda: now))
+
+    async def scene():
+        nonlocal now
+        shelf = Stage({"a": 6, "b": 6}, model_wait_timeout=300)
+        async with shelf.borrow("a"):
+            for later, overdue in [(0, False), (20, False), (20, True), (301, False)]:
+                now += later
+                impatient = asyncio.create_task(shelf.use("b"))
+                await until(lambda: shelf.find("b").waiters and shelf.find("b").checked)
+                await asyncio.sleep(0)
+                assert shelf.find("a").yielding == overdue
+                impatient.cancel()
+                await asyncio.wait([impatient])
+
+    asyncio.run(scene())
+
+
+@pytest.mark.parametrize("fault", ["panic", "no thread"])
+def test_however_a_load_fails_it_frees_its_memory(monkeypatch, fault):
+    async def scene():
+        shelf = Stage({"a": 6, "b": 6}, model_wait_timeout=5)
+        await until(lambda: all(model.checked for model in shelf.models))
+        with monkeypatch.context() as patch, pytest.raises(PushedBack, match="not be loaded"):
+            if fault == "panic":  # as Rust's is, in tokenizers
+                patch.setattr(shelf, "_load", Mock(side_effect=BaseException))
+            else:
+                patch.setattr("threading.Thread.start", Mock(side_effect=RuntimeError))
+            await shelf.use("a")
+        await shelf.use("b")
 
     asyncio.run(scene())
 

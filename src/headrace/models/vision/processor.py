@@ -14,6 +14,7 @@ from headrace.errors import StartupError
 from headrace.models.files import read_json, read_model_config
 from headrace.models.vision.families import FAMILIES, IDEFICS3, Family, family_name
 from headrace.protocol.array import Array
+from headrace.threads import IMPORTING_TRANSFORMERS
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -112,7 +113,8 @@ def _open(settings: EngineConfig, folder: Path) -> Processor:
     if find_spec("PIL") is None:
         raise NoImages("Images need pillow. In Headrace's folder, run: pip install '.[vision]'")
     try:
-        return _load(family, entries, folder, settings.mm_processor_kwargs)
+        with IMPORTING_TRANSFORMERS:
+            return _load(family, entries, folder, settings.mm_processor_kwargs)
     except StartupError:
         raise
     except Exception as error:  # transformers raises whatever a bad entry leads to

@@ -33,8 +33,9 @@ class Model:
         self.loaded: Loaded | None = None
         self.yielding = False  # new requests wait, so that another model gets its turn
         self.users = 0  # requests that run on it or wait for it
-        self.waiters: dict[asyncio.Future[Loaded | str], float] = {}  # with when each came
-        self.started = self.last_used = 0.0
+        self.waiters: list[asyncio.Future[Loaded | str]] = []
+        self.unserved = False  # since `wanted_since`, though those that waited may have given up
+        self.wanted_since = self.started = self.last_used = 0.0
         self.fault: str | None = None  # until it has loaded
         self.retry_at = self._pause = 0.0
 
@@ -58,10 +59,6 @@ class Model:
         return self.state == "loading" or self.users > len(self.waiters)
 
     @property
-    def wanted_since(self) -> float:
-        return next(iter(self.waiters.values()))
-
-    @property
     def trouble(self) -> str | None:
         return self.loaded.backend.dispatcher.engine.outage if self.loaded else self.fault
 
@@ -82,7 +79,7 @@ class Model:
 
     def tell(self, outcome: Loaded | str) -> None:
         """From here on, those that waited count as running."""
-        waiters, self.waiters = self.waiters, {}
+        waiters, self.waiters, self.unserved = self.waiters, [], False
         for waiter in waiters:
             if not waiter.done():
                 waiter.set_result(outcome)

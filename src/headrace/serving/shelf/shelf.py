@@ -107,9 +107,11 @@ class Shelf:
         if model.fault and time.monotonic() < model.retry_at:
             raise model.refusal(model.fault)
         waiter: asyncio.Future[Loaded | str] = asyncio.get_running_loop().create_future()
-        model.waiters[waiter] = time.monotonic()
+        now, patience = time.monotonic(), self._settings.model_wait_timeout
+        if not (model.waiters or (model.unserved and now - model.last_used <= patience)):
+            model.wanted_since, model.unserved = now, True
+        model.waiters.append(waiter)
         self._settle()
-        patience = self._settings.model_wait_timeout
         if (left := current_visit().seconds_left) is not None:
             patience = max(0, min(patience, left))
         try:
@@ -120,7 +122,8 @@ class Shelf:
             why = "is still loading" if loading else "has no room, since others are busy"
             outcome = f"After {patience:.3g} s, the model {model.name!r} {why}."
         finally:
-            model.waiters.pop(waiter, None)
+            if waiter in model.waiters:
+                model.waiters.remove(waiter)
         if isinstance(outcome, str):
             raise model.refusal(outcome)
         return outcome
@@ -212,15 +215,17 @@ class Shelf:
                 sequel = partial(then, model, work(model.entry))
             except HeadraceError as error:
                 sequel = partial(self._fail, model, str(error))
-            except Exception as error:
+            except BaseException as error:  # a panic in a Rust library is no Exception
                 logger.exception("Loading %s failed", model.name)
                 sequel = partial(self._fail, model, f"{type(error).__name__}. See the log.")
             with suppress(RuntimeError):  # the server has stopped meanwhile
                 loop.call_soon_threadsafe(sequel)
                 loop.call_soon_threadsafe(self._settle)
 
-        # Not a pool's thread, for which the server's exit would wait.
-        threading.Thread(target=run, name="model-loader", daemon=True).start()
+        try:  # not a pool's thread, for which the server's exit would wait
+            threading.Thread(target=run, name="model-loader", daemon=True).start()
+        except RuntimeError as error:
+            self._fail(model, f"No thread could be started for it ({error}).")
 
     def _stop(self, model: Model, why: str) -> None:
         assert model.loaded
