@@ -1,10 +1,14 @@
+import asyncio
 import json
 import math
+import threading
+from types import SimpleNamespace
 
 import msgspec
 import pytest
 
 from headrace.api.openai.logprobs import chat_logprobs, completion_logprobs, prompt_logprobs
+from headrace.api.openai.reply import Reply
 from headrace.api.threads import MANY_SCORED
 from headrace.frontend.outputs import Logprob
 from tests.serving.fixtures import NAME
@@ -129,6 +133,16 @@ def test_streamed_usage_never_falls_while_long_prompts_are_written(toy_server):
     )  # fmt: skip
     counts = [chunk.usage.completion_tokens for chunk in chunks]
     assert counts == sorted(counts) and counts[-1] == 3 * 2 * 30
+
+
+@pytest.mark.parametrize(("each", "on_loop"), [(1, True), (MANY_SCORED // 2 + 1, False)])
+def test_long_answers_logprobs_are_written_off_the_event_loop(each, on_loop):
+    reply = SimpleNamespace(
+        _unsent=dict.fromkeys((0, 1), SimpleNamespace(logprobs=[{}] * each)),
+        _begun={0, 1},
+        _write=lambda deltas: threading.current_thread(),
+    )
+    assert (asyncio.run(Reply._take(reply, [0, 1])) is threading.current_thread()) == on_loop
 
 
 def as_sent(content):

@@ -74,6 +74,19 @@ def test_no_request_is_lost_to_a_killed_or_a_frozen_engine_or_to_sigterm(tmp_pat
         assert server.process.wait(PATIENCE) == 0 and not engine.is_running()
 
 
+def test_a_drain_waits_for_a_finished_answer_to_be_read(tmp_path, toy_model):
+    body = {"prompt": [7] * 3000, "n": 4, "max_tokens": 1, "prompt_logprobs": 20}
+    with (
+        serving(tmp_path, *toy_model, "--shutdown-timeout", "600") as server,
+        server.http.stream("POST", "/v1/completions", json=body) as reply,
+    ):
+        assert int(reply.headers["content-length"]) > 16 << 20  # more than the sockets hold
+        server.process.terminate()
+        wait_for(lambda: "600 s to finish" in server.log or server.process.poll() is not None)
+        assert len(json.loads(reply.read())["choices"]) == 4
+        assert server.process.wait(PATIENCE) == 0
+
+
 def test_with_no_restart_left_the_server_exits_with_the_engines_message(tmp_path, toy_model):
     with serving(tmp_path, *toy_model, "--max-engine-restarts", "0") as server:
         stream = server.sdk.completions.create(**ENDLESS)

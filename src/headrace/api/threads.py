@@ -15,7 +15,7 @@ _PLAIN = Threads(16, "prepare")
 _WITH_GRAMMAR = Threads(1024, "prepare-grammar")
 _WRITER = Threads(1, "write")  # more would only take the interpreter from the event loop
 
-MANY_SCORED = 1024  # prompt tokens, whose logprobs would hold up every other stream
+MANY_SCORED = 1024  # tokens, whose logprobs would hold up every other stream
 
 
 async def in_thread(work: Callable[[], Result], may_compile: bool = False) -> Result:
@@ -28,5 +28,5 @@ async def in_thread(work: Callable[[], Result], may_compile: bool = False) -> Re
 
 
 async def written(write: Callable[[], Result], scored: int) -> Result:
-    """A part of an answer that has the logprobs of `scored` prompt tokens."""
+    """A part of an answer that has the logprobs of `scored` tokens."""
     return await asyncio.wrap_future(_WRITER.submit(write)) if scored > MANY_SCORED else write()

@@ -110,7 +110,9 @@ class Server(uvicorn.Server):
     def _drained(self) -> bool:
         if not self._probes.draining:
             return False
-        if self._tenants.idle:
+        # A request ends when its answer is in the transport's buffer, and not when it is read.
+        unsent = (each.transport.get_write_buffer_size() for each in self.server_state.connections)
+        if self._tenants.idle and not any(unsent):
             return True
         if not self._deadline:
             self._deadline = time.monotonic() + self._patience

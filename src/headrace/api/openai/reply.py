@@ -127,6 +127,7 @@ class Reply(Response, ABC, Generic[Asked]):
         deltas, scored = {}, 0
         for index in indexes:
             deltas[index] = self._unsent.pop(index)
+            scored += len(deltas[index].logprobs or ())
             if index not in self._begun:
                 scored += len(self._latest[index // self.request.n].prompt_logprobs or ())
         return await written(partial(self._write, deltas), scored)
