@@ -313,7 +313,17 @@ def test_no_mix_of_killers_stops_the_service(world, seed):
     world.finish(*requests)
     world.step(200)
     assert not any(replica.lost for replica in world.fleet.replicas)
-    assert world.answered(world.ask())
+    assert world.answered(world.ask(), *(each for each in requests if each.prompt[-1] == 20))
+
+
+def test_trials_do_not_wait_for_long_answers(world):
+    world.start()
+    killer = world.ask([POISON - 1])
+    others = [world.ask(max_tokens=300, tenant="abcd"[index % 4]) for index in range(4 * SLOTS)]
+    world.finish(killer)
+    late = world.ask(tenant="z")
+    world.step(40)
+    assert late in world.engines[-1].taken and world.answered(*others)
 
 
 def test_a_killer_whose_client_has_left_gets_nobody_else_blamed(world):
@@ -358,8 +368,11 @@ def test_whatever_dies_every_answer_is_whole_and_nothing_is_left(world, seed):
             rng.choice(world.fleet.replicas).engine.fault = "It died."
         world.step()
     world.finish(*wanted)
-    for request in wanted:  # a death from outside may fall in a trial
-        assert world.answered(request) or world.endings[request.id] == f"{KILLER} It died."
+    taken = [request for engine in world.engines for request in engine.taken]
+    wronged = [each.prompt for each in taken if world.endings.get(each.id) == f"{KILLER} It died."]
+    for request in wanted:  # a death from outside may fall in its trial, or in a copy's
+        if not world.answered(request):
+            assert world.endings[request.id].startswith(KILLER) and request.prompt in wronged
     world.step(1000)
     assert not any(replica.open or replica.engine.requests for replica in world.fleet.replicas)
     assert not (world.fleet._tickets or world.fleet.load.waiting)

@@ -8,6 +8,7 @@ import signal
 import psutil
 
 from headrace import AsyncLLM, SamplingParams, StructuredOutputsParams
+from headrace.engine.fleet.tickets import BLAME_TO_SUSPECT
 from tests.checkpoints import SMALL_ENGINE, random_prompts, write_checkpoint, write_tokenizer
 from tests.matching import TOLERANCE, Reference
 
@@ -20,15 +21,40 @@ KINDS = [
 ]
 
 
+async def ask(llm, prompt, params, tokens_then=None, act=None):
+    async for output in llm.generate(prompt, params):
+        if act and len(output.outputs[0].token_ids) >= tokens_then:
+            act = act()
+    return output
+
+
+def test_an_answer_is_the_same_after_a_trial(tmp_path, monkeypatch):
+    monkeypatch.setattr("headrace.engine.fleet.tickets.BLAME_IF_RUNNING", BLAME_TO_SUSPECT)
+    folder = write_tokenizer(write_checkpoint(tmp_path))
+    cases = list(zip(random_prompts(5, 70, 20), KINDS, strict=True))
+
+    async def main():
+        settings = SMALL_ENGINE | {"dtype": "float32", "device": "cpu", "max_engine_restarts": 1}
+        async with AsyncLLM(folder, **settings) as llm:
+            (replica,) = llm._streams.dispatcher.engine.replicas
+            calm = await asyncio.gather(*(ask(llm, *case) for case in cases))
+            troubled = [ask(llm, *case) for case in cases[:-1]]
+            troubled += [
+                ask(llm, *cases[-1], 3, lambda: os.kill(replica.engine.pid, signal.SIGKILL))
+            ]
+            tried = await asyncio.gather(*troubled)
+            assert replica.restarts == 1
+            return calm, tried
+
+    for before, after in zip(*asyncio.run(main()), strict=True):
+        (expected,), (answer,) = before.outputs, after.outputs
+        assert (answer.token_ids, answer.text) == (expected.token_ids, expected.text)
+        assert answer.finish_reason == expected.finish_reason
+
+
 def test_answers_match_one_process_and_survive_the_death_of_a_replica(tmp_path):
     model_folder = write_tokenizer(write_checkpoint(tmp_path))
     prompts, reference = random_prompts(5, 70, 20, 9, 33, 12), Reference(model_folder)
-
-    async def ask(llm, prompt, params, tokens_then=None, act=None):
-        async for output in llm.generate(prompt, params):
-            if act and len(output.outputs[0].token_ids) >= tokens_then:
-                act = act()
-        return output
 
     async def main():
         settings = SMALL_ENGINE | {"dtype": "float32", "device": "cpu", "data_parallel_size": 2}

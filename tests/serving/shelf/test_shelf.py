@@ -142,6 +142,27 @@ def test_requests_that_give_up_early_add_up_to_a_turn(monkeypatch):
     asyncio.run(scene())
 
 
+def test_a_model_that_has_served_since_has_no_old_claim_to_a_turn(monkeypatch):
+    monkeypatch.setattr(shelf_module, "OVERDUE", 0)
+
+    async def scene():
+        shelf = Stage({"a": 6, "b": 6})
+        a = shelf.find("a")
+        async with shelf.borrow("a"):
+            other = asyncio.create_task(shelf.use("b"))
+            await until(lambda: a.yielding)
+            impatient = asyncio.create_task(shelf.use("a"))
+            await until(lambda: a.waiters)
+            for task in (impatient, other):
+                task.cancel()
+                await asyncio.wait([task])
+            await shelf.use("a")
+        await asyncio.gather(shelf.use("b"), shelf.use("a"))
+        assert shelf.loads == [*"aba"]
+
+    asyncio.run(scene())
+
+
 @pytest.mark.parametrize("fault", ["panic", "no thread"])
 def test_however_a_load_fails_it_frees_its_memory(monkeypatch, fault):
     async def scene():

@@ -170,7 +170,11 @@ class Fleet:
         for update in updates:
             if ticket := tickets.get(update.id):  # or it was aborted meanwhile
                 ticket.tokens += update.tokens
-                if update.finish:
+                if update.finish == "length" and ticket.shortened:
+                    update.finish = None
+                    replica.open -= 1
+                    ticket.replica, self._unplaced[update.id] = None, ticket
+                elif update.finish:
                     self._retire(ticket)
                     if update.finish != "error":
                         replica.forgive()
@@ -218,8 +222,11 @@ class Fleet:
             return
         waiting = sorted(self._unplaced.values(), key=attrgetter("rank"))
         if not self._on_trial and (suspect := next((t for t in waiting if t.suspect), None)):
-            self._on_trial, self._unwanted_trial = suspect, False
-            self._send(min(up, key=attrgetter("open")), [suspect])
+            quietest = min(up, key=attrgetter("open"))
+            # One that is restarting will be empty, and there nothing else can be to blame.
+            if not quietest.open or all(each.ready or each.lost for each in self.replicas):
+                self._on_trial, self._unwanted_trial = suspect, False
+                self._send(quietest, [suspect])
         self._place([ticket for ticket in waiting if not ticket.suspect])
 
     def _free_replicas(self) -> list[Replica]:
@@ -246,7 +253,12 @@ class Fleet:
             ticket.replica = replica.index
             replica.open += 1
             if request := self._fitted(ticket, replica.ready.capacity.max_model_len):
-                requests.append(request)
+                # A suspect leaves once it is cleared, or it would share in the next one's trial.
+                enough = len(ticket.tokens) + 1
+                ticket.shortened = ticket.suspect and enough < request.max_tokens
+                requests.append(
+                    replace(request, max_tokens=enough) if ticket.shortened else request
+                )
         self._post(replica, requests)
 
     def _post(self, replica: Replica, requests: list[Request]) -> None:

@@ -2,7 +2,7 @@
 
 A request resumes from its tokens, so one that brought an engine down does so again before it yields
 another. A request that is running at two deaths, with no token between them, is a *suspect*.
-Suspects go back one at a time, each until its next token. If the engine dies first, that one fails.
+Suspects go back one at a time, each for one token. If the engine dies first, that one fails.
 """
 
 import time
@@ -27,6 +27,7 @@ class Ticket:
     tokens: list[int] = field(default_factory=list)  # that have been passed on
     replica: int | None = None
     blame: int = 0  # for deaths in a row, with no token between them
+    shortened: bool = False  # its engine was asked for only the token that clears it
     _tokens_at_death: int = 0
 
     @property

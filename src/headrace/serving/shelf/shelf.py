@@ -73,6 +73,7 @@ class Shelf:
                 # A call that is free on a loaded model counts as a request if it would load one.
                 with nullcontext() if (visit := current_visit()).admitted else visit:
                     loaded = await self._wait_for(model)
+            model.unserved = False
             yield loaded
         finally:
             model.users, model.last_used = model.users - 1, time.monotonic()
