@@ -10,41 +10,23 @@ import asyncio
 import signal
 import sys
 import tempfile
-import time
-from contextlib import aclosing
-from itertools import pairwise
+from functools import partial
 from pathlib import Path
 
 from reliability.subject import Subject, served
-
-from headrace.api.openai.client import Chunk, connect
+from serving import streamed
+from workloads import Workload
 
 TOKENS, TARGET_SECONDS = 200, 20
 
 
 async def longest_pause(server: Subject, clients: int, blow: signal.Signals) -> float:
     """The blow falls once every client has had a token."""
-    arrivals: list[list[float]] = [[] for _ in range(clients)]
-    lengths: list[int] = []
     engine = next(process for name, process in server.processes() if name == "engine")
-
-    async def ask(number: int) -> None:
-        def hear(chunk: Chunk) -> None:
-            arrivals[number].append(time.perf_counter())
-            if len(arrivals[number]) == 1 and all(arrivals):
-                engine.send_signal(blow)
-            if chunk.usage:
-                lengths.append(chunk.usage.completion_tokens)
-
-        body = {"prompt": [100 + number] * 32, "max_tokens": TOKENS, "ignore_eos": True}
-        body["stream_options"] = {"include_usage": True}
-        await client.stream("/completions", body, hear)
-
-    async with aclosing(await connect(server.url)) as client:
-        await asyncio.gather(*map(ask, range(clients)))
-    assert lengths == [TOKENS] * clients, "an answer was cut short"
+    work = Workload([[100 + number] * 32 for number in range(clients)], [TOKENS] * clients, 1.0)
+    run = await streamed(server.url, work, begun=partial(engine.send_signal, blow), ignore_eos=True)
     assert not engine.is_running(), "the answers had ended before the blow"
-    return max(later - earlier for times in arrivals for earlier, later in pairwise(times))
+    return float(run.gaps.max())
 
 
 def main() -> int:

@@ -15,7 +15,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import aclosing, contextmanager, suppress
 from copy import deepcopy
 from functools import partial
@@ -119,14 +119,23 @@ class Run(NamedTuple):
 
 
 async def streamed(
-    url: str, work: workloads.Workload, own: Sequence[dict[str, Any]] = (), **fields: Any
+    url: str,
+    work: workloads.Workload,
+    own: Sequence[dict[str, Any]] = (),
+    begun: Callable[[], None] | None = None,
+    **fields: Any,
 ) -> Run:
-    """Sends every request at once, with its `own` fields if any, and streams each to its end."""
+    """Sends every request at once, with its `own` fields if any, and streams each to its end.
+
+    `begun` is called when the last of them gets its first event.
+    """
     produced: list[int] = []
     arrivals: list[list[float]] = [[] for _ in work.prompts]
 
     def hear(times: list[float], chunk: Chunk) -> None:
         times.append(time.perf_counter())
+        if begun and len(times) == 1 and all(arrivals):
+            begun()
         if chunk.usage:
             produced.append(chunk.usage.completion_tokens)
 
