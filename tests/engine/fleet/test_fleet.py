@@ -372,7 +372,8 @@ def test_whatever_dies_every_answer_is_whole_and_nothing_is_left(world, seed):
     wronged = [each.prompt for each in taken if world.endings.get(each.id) == f"{KILLER} It died."]
     for request in wanted:  # a death from outside may fall in its trial, or in a copy's
         if not world.answered(request):
-            assert world.endings[request.id].startswith(KILLER) and request.prompt in wronged
+            assert world.endings[request.id] in (f"{KILLER} It died.", KILLER)
+            assert request.prompt in wronged
     world.step(1000)
     assert not any(replica.open or replica.engine.requests for replica in world.fleet.replicas)
     assert not (world.fleet._tickets or world.fleet.load.waiting)
