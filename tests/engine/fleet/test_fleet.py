@@ -3,6 +3,7 @@
 import os
 import random
 from itertools import count, pairwise
+from math import inf
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -13,6 +14,7 @@ from headrace.config.engine import EngineConfig
 from headrace.engine.channel import frame
 from headrace.engine.fleet import fleet as fleet_module
 from headrace.engine.fleet.fleet import KILLER, Fleet
+from headrace.engine.fleet.replica import AWAITED_SECONDS
 from headrace.engine.fleet.totals import add
 from headrace.engine.vitals import CHECK_SECONDS
 from headrace.errors import EngineError, StartupError
@@ -71,6 +73,9 @@ class Engine:
         running = dict(first[:SLOTS])
         if any(tokens[0] == POISON for tokens in running.values()):
             self.fault = "It was poisoned."
+        for request_id, tokens in running.items():
+            if len(tokens) >= self._world.fatal_reach.get(request_id, inf):
+                self.fault = "It failed ahead."
         if fault := self.fault or (not self._loaded and self._world.cannot_load):
             self.failure = fault
             raise EngineError(fault)
@@ -94,6 +99,8 @@ class World:
         self.now, self.engines, self.context, self.cannot_load = 0.0, [], CONTEXT, None
         self.tokens, self.endings, self._ids = {}, {}, count()
         self.favoured = set()  # the ids of requests that pass the others in an engine's queue
+        # By id: the engine dies if it may launch that many tokens before it confirms the first.
+        self.fatal_reach = {}
 
     def start(self, replicas=1, restarts=5, **settings):
         config = EngineConfig(model="m", data_parallel_size=replicas, **settings)
@@ -316,6 +323,42 @@ def test_no_mix_of_killers_stops_the_service(world, seed):
     assert world.answered(world.ask(), *(each for each in requests if each.prompt[-1] == 20))
 
 
+@pytest.mark.parametrize(
+    ("settings", "reach"),
+    [
+        ({}, 2),
+        ({"pipeline_parallel_size": 3}, 4),
+        ({"speculative_config": {"method": "ngram", "num_speculative_tokens": 5}}, 7),
+    ],
+    ids=["overlap", "pipeline", "drafts"],
+)
+def test_a_killer_of_steps_launched_ahead_is_found(world, settings, reach):
+    world.start(**settings)
+    before, killer, after = (world.ask(text(seed), 30) for seed in range(3))
+    world.fatal_reach[killer.id] = reach
+    assert world.answered(before, after)
+    assert world.endings[killer.id] == f"{KILLER} It failed ahead."
+    assert len(world.engines) == 4
+
+
+def test_a_trial_does_not_wait_for_ever_for_a_replica_that_is_stuck(world):
+    world.start(2)
+    suspect = world.ask()
+    first, second = sorted(world.fleet.replicas, key=lambda replica: -replica.open)
+    first.engine.fault, second.engine.receive = "It died.", list
+    while not (first.restarts and first.ready):
+        world.step()
+    del second.engine.receive
+    second.engine.fault, second.engine.gone = "It stalled.", False
+    deadline = world.now + AWAITED_SECONDS + 10
+    while suspect.id not in world.endings:
+        assert world.now < deadline
+        if first.open < 2:  # it is never empty
+            world.ask(max_tokens=20)
+        world.step()
+    assert world.answered(suspect)
+
+
 def test_trials_do_not_wait_for_long_answers(world):
     world.start()
     killer = world.ask([POISON - 1])
@@ -333,6 +376,19 @@ def test_a_killer_whose_client_has_left_gets_nobody_else_blamed(world):
         world.step()
     world.fleet.abort([killer.id])
     assert world.answered(other)
+
+
+def test_an_acquitted_request_whose_client_has_left_is_not_resumed(world):
+    world.start()
+    left = world.ask(max_tokens=300)
+    for deaths in (1, 2):
+        world.engines[-1].fault = "It died."
+        while len(world.engines) == deaths or not world.engines[-1].taken:
+            world.step()
+    world.fleet.abort([left.id])
+    world.step(10)
+    assert [request.max_tokens for request in world.engines[-1].taken] == [2]
+    assert not (world.fleet.replicas[0].open or world.fleet.load.waiting)
 
 
 def test_a_request_that_cannot_be_encoded_fails_alone(world):

@@ -16,7 +16,7 @@ from headrace.config.engine import EngineConfig
 from headrace.engine.client import CLOSED, EngineClient
 from headrace.engine.fleet.replica import Replica
 from headrace.engine.fleet.routing import router_for
-from headrace.engine.fleet.tickets import Barred, Ticket, share_blame
+from headrace.engine.fleet.tickets import Barred, Ticket, share_blame, trial_tokens
 from headrace.engine.fleet.totals import add, together
 from headrace.engine.vitals import CHECK_SECONDS
 from headrace.errors import EngineError, StartupError
@@ -53,7 +53,7 @@ class Fleet:
         self._tickets: dict[int, Ticket] = {}
         self._unplaced: dict[int, Ticket] = {}
         self._on_trial: Ticket | None = None
-        self._unwanted_trial = False
+        self._trial_tokens, self._unwanted_trial = trial_tokens(config), False
         self._barred = Barred()
         self._updates: list[Update] = []
 
@@ -130,8 +130,6 @@ class Fleet:
         if (elapsed := time.monotonic() - self._checked) >= CHECK_SECONDS:
             self._checked += elapsed
             self._check(min(elapsed, LONGEST_GAP_SECONDS))
-        if self._on_trial and not self._on_trial.suspect:
-            self._end_trial()
         if self._unplaced:
             self._place_the_waiting()
         return self._take_updates()
@@ -172,8 +170,7 @@ class Fleet:
                 ticket.tokens += update.tokens
                 if update.finish == "length" and ticket.shortened:
                     update.finish = None
-                    replica.open -= 1
-                    ticket.replica, self._unplaced[update.id] = None, ticket
+                    self._acquit(ticket, replica)
                 elif update.finish:
                     self._retire(ticket)
                     if update.finish != "error":
@@ -194,13 +191,10 @@ class Fleet:
             return
         self._selector.unregister(replica.engine.fileno())
         if (tried := self._on_trial) and tried.replica == replica.index:
-            if tried.suspect:
-                self._barred.add(tried.request)
-                self._fail(tried, f"{KILLER} {reason}")
-                for each in self.replicas:  # the request was at fault, wherever it had been
-                    each.forgive()
-            else:
-                self._end_trial()
+            self._barred.add(tried.request)
+            self._fail(tried, f"{KILLER} {reason}")
+            for each in self.replicas:  # the request was at fault, wherever it had been
+                each.forgive()
         stranded = [each for each in self._tickets.values() if each.replica == replica.index]
         if replica.ready:
             share_blame(stranded, replica.ready.capacity.max_num_seqs)
@@ -224,7 +218,7 @@ class Fleet:
         if not self._on_trial and (suspect := next((t for t in waiting if t.suspect), None)):
             quietest = min(up, key=attrgetter("open"))
             # One that is restarting will be empty, and there nothing else can be to blame.
-            if not quietest.open or all(each.ready or each.lost for each in self.replicas):
+            if not quietest.open or not any(each.awaited for each in self.replicas):
                 self._on_trial, self._unwanted_trial = suspect, False
                 self._send(quietest, [suspect])
         self._place([ticket for ticket in waiting if not ticket.suspect])
@@ -254,7 +248,7 @@ class Fleet:
             replica.open += 1
             if request := self._fitted(ticket, replica.ready.capacity.max_model_len):
                 # A suspect leaves once it is cleared, or it would share in the next one's trial.
-                enough = len(ticket.tokens) + 1
+                enough = len(ticket.tokens) + self._trial_tokens
                 ticket.shortened = ticket.suspect and enough < request.max_tokens
                 requests.append(
                     replace(request, max_tokens=enough) if ticket.shortened else request
@@ -281,10 +275,12 @@ class Fleet:
         self._fail(ticket, f"Since its restart, the engine has memory for only {longest} tokens.")
         return None
 
-    def _end_trial(self) -> None:
-        tried, self._on_trial = self._on_trial, None
-        if tried and self._unwanted_trial:
-            self.abort([tried.request.id])
+    def _acquit(self, tried: Ticket, replica: Replica) -> None:
+        """It waits for a place, as any other does, for the rest of its answer."""
+        self._on_trial, tried.replica, self._unplaced[tried.request.id] = None, None, tried
+        replica.open -= 1
+        if self._unwanted_trial:
+            self._retire(tried)
 
     def _fail(self, ticket: Ticket, message: str) -> None:
         self._retire(ticket)

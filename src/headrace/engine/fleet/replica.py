@@ -18,6 +18,7 @@ logger = logging.getLogger(__name__)
 LONGEST_PAUSE_SECONDS = 30
 PROVEN_SECONDS = 60  # an engine that has been up this long is no failed restart
 LOADING_SECONDS = 3600  # for a restart, which has nothing to download
+AWAITED_SECONDS = 300  # after which an attempt to restart is no longer counted on
 
 
 class Replica:
@@ -39,6 +40,11 @@ class Replica:
     @property
     def total(self) -> Load:
         return add(self._past, self.load)
+
+    @property
+    def awaited(self) -> bool:
+        """Whether it can be expected back soon."""
+        return not (self.ready or self.lost) and self._age < AWAITED_SECONDS
 
     @property
     def pause(self) -> float:

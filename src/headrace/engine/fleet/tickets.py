@@ -2,7 +2,7 @@
 
 A request resumes from its tokens, so one that brought an engine down does so again before it yields
 another. A request that is running at two deaths, with no token between them, is a *suspect*.
-Suspects go back one at a time, each for one token. If the engine dies first, that one fails.
+Suspects go back one at a time, each for a short *trial*. If the engine dies in it, that one fails.
 """
 
 import time
@@ -13,6 +13,8 @@ from operator import attrgetter
 
 from msgspec.structs import replace
 
+from headrace.config.engine import EngineConfig
+from headrace.config.speculation import read_speculation
 from headrace.protocol.request import Request
 
 # A request that seems to be queued may have passed those before it, so it takes some blame too.
@@ -27,7 +29,7 @@ class Ticket:
     tokens: list[int] = field(default_factory=list)  # that have been passed on
     replica: int | None = None
     blame: int = 0  # for deaths in a row, with no token between them
-    shortened: bool = False  # its engine was asked for only the token that clears it
+    shortened: bool = False  # its engine was asked for only a trial's tokens
     _tokens_at_death: int = 0
 
     @property
@@ -56,6 +58,13 @@ def share_blame(stranded: Iterable[Ticket], slots: int) -> None:
     for ticket in sorted(stranded, key=attrgetter("rank")):
         places[tenant := ticket.request.tenant] += 1
         ticket.witness_death(BLAME_IF_RUNNING if places[tenant] <= slots else BLAME_IF_QUEUED)
+
+
+def trial_tokens(config: EngineConfig) -> int:
+    """All that an engine may be computing before it confirms a token: any of it may be fatal."""
+    speculation = read_speculation(config)
+    drafts = speculation.num_speculative_tokens if speculation else 0
+    return (config.pipeline_parallel_size + 1) * (1 + drafts)
 
 
 class Barred:
