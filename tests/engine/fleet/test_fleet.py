@@ -329,8 +329,9 @@ def test_no_mix_of_killers_stops_the_service(world, seed):
         ({}, 2),
         ({"pipeline_parallel_size": 3}, 4),
         ({"speculative_config": {"method": "ngram", "num_speculative_tokens": 5}}, 7),
+        ({"speculative_config": {"method": "dflash", "model": "head"}}, 17),
     ],
-    ids=["overlap", "pipeline", "drafts"],
+    ids=["overlap", "pipeline", "drafts", "a block of drafts"],
 )
 def test_a_killer_of_steps_launched_ahead_is_found(world, settings, reach):
     world.start(**settings)
@@ -341,9 +342,10 @@ def test_a_killer_of_steps_launched_ahead_is_found(world, settings, reach):
     assert len(world.engines) == 4
 
 
-def test_a_trial_does_not_wait_for_ever_for_a_replica_that_is_stuck(world):
-    world.start(2)
-    suspect = world.ask()
+def suspect_beside_a_stuck_replica(world, **settings):
+    """Returns it, and the replica that is left."""
+    world.start(2, **settings)
+    suspect = world.ask(max_tokens=30)
     first, second = sorted(world.fleet.replicas, key=lambda replica: -replica.open)
     first.engine.fault, second.engine.receive = "It died.", list
     while not (first.restarts and first.ready):
@@ -351,12 +353,28 @@ def test_a_trial_does_not_wait_for_ever_for_a_replica_that_is_stuck(world):
     del second.engine.receive
     second.engine.fault, second.engine.gone = "It stalled.", False
     deadline = world.now + AWAITED_SECONDS + 10
-    while suspect.id not in world.endings:
+    while not world.tokens[suspect.id]:
         assert world.now < deadline
         if first.open < 2:  # it is never empty
             world.ask(max_tokens=20)
         world.step()
+    return suspect, first
+
+
+def test_a_trial_does_not_wait_for_ever_for_a_replica_that_is_stuck(world):
+    suspect, _ = suspect_beside_a_stuck_replica(world)
     assert world.answered(suspect)
+
+
+@pytest.mark.parametrize("leaves", [False, True])
+def test_a_token_clears_a_suspect_that_is_tried_beside_others(world, leaves):
+    suspect, replica = suspect_beside_a_stuck_replica(world, speculative_config={"method": "ngram"})
+    assert replica.open > 1
+    world.fleet.abort([suspect.id] * leaves)
+    replica.engine.fault = "A neighbour killed it."
+    world.step(100)
+    assert world.endings.get(suspect.id) == (None if leaves else "length")
+    assert any(each.id == suspect.id for each in replica.engine.taken) != leaves
 
 
 def test_trials_do_not_wait_for_long_answers(world):

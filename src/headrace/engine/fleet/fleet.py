@@ -170,7 +170,9 @@ class Fleet:
                 ticket.tokens += update.tokens
                 if update.finish == "length" and ticket.shortened:
                     update.finish = None
-                    self._acquit(ticket, replica)
+                    replica.open -= 1
+                    ticket.replica, self._unplaced[update.id] = None, ticket
+                    self._acquit(ticket)
                 elif update.finish:
                     self._retire(ticket)
                     if update.finish != "error":
@@ -191,10 +193,13 @@ class Fleet:
             return
         self._selector.unregister(replica.engine.fileno())
         if (tried := self._on_trial) and tried.replica == replica.index:
-            self._barred.add(tried.request)
-            self._fail(tried, f"{KILLER} {reason}")
-            for each in self.replicas:  # the request was at fault, wherever it had been
-                each.forgive()
+            if tried.suspect or replica.open == 1:  # among others, a token has cleared it
+                self._barred.add(tried.request)
+                self._fail(tried, f"{KILLER} {reason}")
+                for each in self.replicas:  # the request was at fault, wherever it had been
+                    each.forgive()
+            else:
+                self._acquit(tried)
         stranded = [each for each in self._tickets.values() if each.replica == replica.index]
         if replica.ready:
             share_blame(stranded, replica.ready.capacity.max_num_seqs)
@@ -275,10 +280,8 @@ class Fleet:
         self._fail(ticket, f"Since its restart, the engine has memory for only {longest} tokens.")
         return None
 
-    def _acquit(self, tried: Ticket, replica: Replica) -> None:
-        """It waits for a place, as any other does, for the rest of its answer."""
-        self._on_trial, tried.replica, self._unplaced[tried.request.id] = None, None, tried
-        replica.open -= 1
+    def _acquit(self, tried: Ticket) -> None:
+        self._on_trial = None
         if self._unwanted_trial:
             self._retire(tried)
 

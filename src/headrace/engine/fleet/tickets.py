@@ -14,7 +14,7 @@ from operator import attrgetter
 from msgspec.structs import replace
 
 from headrace.config.engine import EngineConfig
-from headrace.config.speculation import read_speculation
+from headrace.config.speculation import MOST_DRAFTS, read_speculation
 from headrace.protocol.request import Request
 
 # A request that seems to be queued may have passed those before it, so it takes some blame too.
@@ -64,6 +64,8 @@ def trial_tokens(config: EngineConfig) -> int:
     """All that an engine may be computing before it confirms a token: any of it may be fatal."""
     speculation = read_speculation(config)
     drafts = speculation.num_speculative_tokens if speculation else 0
+    if speculation and speculation.method == "dflash":  # only the engine knows its head's block
+        drafts = MOST_DRAFTS
     return (config.pipeline_parallel_size + 1) * (1 + drafts)
 
 
